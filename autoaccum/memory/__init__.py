@@ -1,0 +1,1 @@
+"""Memory: recognising its errors, reading and limiting it, and choosing a split."""

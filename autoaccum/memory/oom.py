@@ -1,0 +1,86 @@
+"""Tells the errors that a smaller micro-batch can cure from all the others."""
+
+import enum
+import re
+import traceback
+
+import torch
+
+from autoaccum.errors import BatchDoesNotFitError
+
+
+class Shortage(enum.Enum):
+    CERTAIN = enum.auto()
+    POSSIBLE = enum.auto()  # Memory is one of several causes of this message.
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.DOTALL)
+
+
+# Checked first: several of these come as an OutOfMemoryError, or say "out of memory".
+_INCURABLE = _any_of(
+    # The CUDA context is lost.
+    "illegal memory access",
+    "device-side assert triggered",
+    "misaligned address",
+    "illegal instruction",
+    "unspecified launch failure",
+    "uncorrectable ECC",
+    # A kernel's shared memory, which does not depend on the batch.
+    "out of resource:",
+    # A collective that one rank cannot repeat alone.
+    "NCCL error",
+    "Cuda failure 2 'out of memory'",
+    "Failed to CUDA calloc",
+    "UR_RESULT_ERROR_OUT_OF_RESOURCES",
+    "DEVICE_LOST",
+    # The loader has already lost the batch.
+    "in DataLoader worker process",
+    "in pin memory thread",
+)
+_CERTAIN = _any_of(
+    "(CUDA|HIP|XPU|MPS backend) out of memory",
+    "(CUDA|HIP|CUDA driver) error: out of memory",
+    r"Triton Error \[CUDA\]: .*out of memory",
+    "would exceed allowed memory",
+    "OutOfMemoryError: ",
+    "NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator",
+    "(CUBLAS_STATUS|CUSOLVER_STATUS|CUDNN_STATUS|CUFFT)_ALLOC_FAILED",
+    "CUDNN_STATUS_INTERNAL_ERROR_(DEVICE|HOST)_ALLOCATION_FAILED",
+    "CUDA ran out of memory outside PyTorch's allocator",
+    "canUse32BitIndexMath",
+    "must fit into 32-bit index math",
+    "INT_MAX elements",
+    "Invalid buffer size:",
+    "DefaultCPUAllocator: (can't allocate|not enough) memory",
+    "std::bad_alloc",
+)
+_POSSIBLE = _any_of(
+    "unable to find an engine to execute this computation",
+    "Unable to find a valid cuDNN algorithm",
+    r"CUDNN_STATUS_NOT_SUPPORTED\.",
+    r"\Acould not create a primitive\s*\Z",
+)
+
+
+def recognise(error: BaseException) -> Shortage | None:
+    """What `error` says about memory; None if splitting the batch cannot help."""
+    # torch.compile raises `from None`, and `__context__` may be an unrelated, earlier error.
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    if isinstance(error, BatchDoesNotFitError) or not isinstance(error, RuntimeError | MemoryError):
+        return None
+    text = str(error)
+    if _INCURABLE.search(text) or type(error).__name__ == "DistBackendError":
+        return None
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or _CERTAIN.search(text):
+        return Shortage.CERTAIN
+    return Shortage.POSSIBLE if _POSSIBLE.search(text) else None
+
+
+def release_frames(error: BaseException | None) -> None:
+    """Drops the local variables, and so the activations, that an error keeps alive."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

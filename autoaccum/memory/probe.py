@@ -1,0 +1,121 @@
+"""Measures what a micro-batch costs, from trials of two and three units."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from autoaccum.memory.tracker import Tracker, bytes_of
+
+# (fixed bytes, bytes per unit) at each moment of a micro-batch that could be its peak.
+Cost = list[tuple[float, float]]
+
+_AMPLE = 4  # So that a rough bound still holds when memory shrinks or batches grow.
+_NEAR = 1.1  # Sizes this close to a measured one are extrapolated from it.
+_BRACKET = 2.5  # Sizes between two measured ones this close are interpolated.
+
+
+def measure(run: Callable[[int], None], units: int, device_type: str, room: float = 0.0) -> Cost:
+    """The cost of `run(units)`, or just an upper bound if that is far below `room`."""
+    small = min(2, units - 1)
+    meter = Tracker(device_type)
+    timelines = []
+    with meter:
+        run(small)  # Also makes the gradients, which all micro-batches but the first find there.
+        bound = [(float(meter.live), meter.peak / small)]
+        if units_within(bound, room) >= _AMPLE * units:
+            return bound
+        for size in (small, small + 1):
+            meter.timeline = []
+            run(size)
+            timelines.append(meter.timeline)
+    if len(timelines[0]) != len(timelines[1]):  # A loop over samples: only the peaks compare.
+        timelines = [[max(timeline)] for timeline in timelines]
+    # Each moment is extended on its own: with few samples the peak is at the gradients, late in
+    # backward, and says nothing about the activations' peak of a large micro-batch.
+    lines = {(low - small * (high - low), high - low) for low, high in zip(*timelines, strict=True)}
+    cost: Cost = []
+    for fixed, per_unit in sorted(lines, reverse=True):
+        if not cost or per_unit > cost[-1][1]:
+            cost.append((fixed, per_unit))
+    return cost
+
+
+def units_within(cost: Cost, room: float) -> float:
+    """The largest micro-batch that fits; under 1 if none does."""
+    return max(min((room - fixed) / max(per_unit, 1e-3) for fixed, per_unit in cost), 1e-3)
+
+
+@dataclass
+class Costs:
+    """The costs measured so far, by size of unit."""
+
+    by_size: dict[float, Cost] = field(default_factory=dict)
+    failed_from: float = math.inf
+
+    def covers(self, size: float) -> bool:
+        """Whether a trial at `size` would add little, or is known to fail."""
+        below, above = self._neighbours(size)
+        return (
+            size >= self.failed_from
+            or size <= below * _NEAR
+            or above <= size * _NEAR
+            or above <= below * _BRACKET
+        )
+
+    def capacity(self, size: float, room: float) -> float:
+        """How many units of `size` fit in `room`; endless if nothing is known."""
+        below, above = self._neighbours(size)
+        smaller, larger = (
+            units_within(self.by_size[known], room) if known in self.by_size else math.inf
+            for known in (below, above)
+        )
+        if not below or below == above:
+            return larger
+        if above == math.inf:
+            return smaller * (below / size) ** 2  # As fast as attention grows.
+        return smaller * (larger / smaller) ** (math.log(size / below) / math.log(above / below))
+
+    def _neighbours(self, size: float) -> tuple[float, float]:
+        return (
+            max((known for known in self.by_size if known <= size), default=0.0),
+            min((known for known in self.by_size if known >= size), default=math.inf),
+        )
+
+
+def missing_state_bytes(optimizers: Iterable[torch.optim.Optimizer]) -> int:
+    """The optimizer state that the first step will create."""
+    return sum(
+        _state_copies(optimizer, group) * bytes_of([parameter])
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if parameter.requires_grad and not optimizer.state.get(parameter)
+    )
+
+
+def step_temporary_bytes(optimizers: Iterable[torch.optim.Optimizer]) -> int:
+    """What `optimizer.step()` allocates and frees again, after the activations are gone."""
+    needs = [0]
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            trained = [parameter for parameter in group["params"] if parameter.requires_grad]
+            plain_sgd = isinstance(optimizer, torch.optim.SGD) and not group["weight_decay"]
+            if trained and not group.get("fused") and not plain_sgd:
+                foreach = group.get("foreach")
+                together = trained[0].is_cuda if foreach is None else foreach
+                largest = max(bytes_of([parameter]) for parameter in trained)
+                needs.append(bytes_of(trained) if together else 2 * largest)
+    return max(needs)
+
+
+def _state_copies(optimizer: torch.optim.Optimizer, group: dict) -> int:
+    momentum = bool(group.get("momentum"))
+    if isinstance(optimizer, torch.optim.SGD):
+        return momentum
+    if isinstance(optimizer, torch.optim.RMSprop):
+        return 1 + momentum + group["centered"]
+    if isinstance(optimizer, torch.optim.Adafactor):
+        return 0
+    return 2 + bool(group.get("amsgrad"))  # Adam's, and a fair guess for the rest.

@@ -1,0 +1,111 @@
+"""Counts the bytes of live tensors: the probe's meter, and the memory limit on the CPU."""
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _python_dispatch
+
+from autoaccum.memory.sizes import format_size
+
+
+class _Block(weakref.ref):
+    __slots__ = ("key", "nbytes")
+    key: int
+    nbytes: int
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """The part of a sharded tensor that this rank holds; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(local_part(tensor).numel() * tensor.element_size() for tensor in tensors)
+
+
+@functools.cache
+def _allocates(operator: Any) -> bool:
+    # A view may be of a data set on the host, which is no part of the step's memory.
+    return not operator.namespace.startswith("c10d") and any(
+        result.alias_info is None for result in operator._schema.returns
+    )
+
+
+class Tracker(_python_dispatch.TorchDispatchMode):
+    """While active, counts each new storage until it dies, and raises past `limit`.
+
+    It sees the results of operators, not the scratch space inside a kernel.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device_type: str = "cpu", limit: float = math.inf) -> None:
+        super().__init__()
+        self.limit = limit
+        self.live = 0
+        self.peak = 0
+        self.timeline: list[int] | None = None
+        self._on_device = f"is_{device_type}"
+        self._blocks: dict[int, _Block] = {}
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise torch.compile silently runs the model uncompiled.
+
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        """Counts tensors that were made elsewhere, such as weights."""
+        for tensor in tensors:
+            self._count(local_part(tensor))
+        self.peak = max(self.peak, self.live)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(kind is not Tensor for kind in types):
+            return NotImplemented  # The subclass comes back here with plain tensors.
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if isinstance(func, torch._ops.OpOverload) and _allocates(func):
+            before = self.live
+            for item in result if isinstance(result, (tuple, list)) else (result,):
+                if type(item) is Tensor:
+                    self._count(item)
+            if self.live > self.limit and self.live > before:
+                raise torch.OutOfMemoryError(
+                    f"CPU out of memory. Tried to allocate {format_size(self.live - before)} with "
+                    f"{format_size(before)} in use and a memory limit of {format_size(self.limit)}."
+                )
+            if self.live > self.peak:
+                self.peak = self.live
+            if self.timeline is not None:
+                self.timeline.append(self.live)
+        return result
+
+    def _count(self, tensor: Tensor) -> None:
+        if tensor.layout is not torch.strided or not getattr(tensor, self._on_device):
+            return
+        storage = tensor.untyped_storage()
+        if (key := id(storage)) not in self._blocks:
+            block = self._blocks[key] = _Block(storage, self._release)
+            block.key, block.nbytes = key, storage.nbytes()
+            self.live += block.nbytes
+
+    def _release(self, block: _Block) -> None:
+        self.live -= self._blocks.pop(block.key).nbytes
+
+
+def active_trackers() -> list[Tracker]:
+    if not torch._C._len_torch_dispatch_stack():
+        return []
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return [mode for mode in modes if isinstance(mode, Tracker)]
+
+
+def uncounted() -> contextlib.AbstractContextManager[Any]:
+    """Hides from the trackers what would live on the host if the device were a GPU."""
+    if active_trackers():
+        return _python_dispatch._disable_current_modes()
+    return contextlib.nullcontext()
