@@ -1,0 +1,210 @@
+"""The Accumulator, and the one retry loop behind training, evaluation and prediction."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from autoaccum.memory.planner import Auto, Planner, parse_grad_accum
+from autoaccum.memory.sizes import Size
+from autoaccum.reports import StepReport
+from autoaccum.step.attempts import Search, attempt
+from autoaccum.step.backward import OneBatch, Stream, Training
+from autoaccum.step.batches import Batch, SplitBatch
+from autoaccum.step.inference import Inference, default_prediction
+from autoaccum.step.job import Job
+from autoaccum.step.modes import eval_mode, with_gradients
+from autoaccum.step.objective import ComputeLoss, DefaultLoss, Objective, choose_loss
+from autoaccum.step.parallel import ranks_of
+from autoaccum.step.scoring import Evaluation, OnOutputs, Scoring
+from autoaccum.step.snapshot import Snapshot
+from autoaccum.step.two_stage import TwoStage, TwoStageEvaluation, TwoStageTraining
+from autoaccum.step.workspace import Workspace, as_list
+
+
+class _Effort(NamedTuple):
+    grad_accum: int = 0
+    retries: int = 0
+    peak_memory: int | None = None
+
+
+def _run_batch(job: Job, batch: Batch | None, before: Snapshot) -> _Effort:
+    """Choose a split, try, roll back, double, try again."""
+    space = job.space
+    plan = job.first_plan(batch, before)
+    search = Search(space, job.planner, batch, can_recompute=job.trains)
+    while True:
+        plan = space.ranks.agree_on(plan)
+        job.prepare(batch, plan, before)
+        failure = attempt(lambda: job.try_plan(batch, plan), space.peers, job.planner.retries)  # noqa: B023
+        if failure is None:
+            break
+        space.ranks.reset()
+        job.discard()
+        before.restore()
+        if failure.out_of_memory:
+            space.memory.free()
+        plan = search.after(plan, failure)
+        job.ahead = False
+    job.keep()
+    return _Effort(plan.parts, search.retries, search.succeeded(plan))
+
+
+def _run(job: Job, batches: Iterable[Any], several: bool) -> tuple[_Effort, Any]:
+    """Runs a job on each batch, and leaves no trace if it raises."""
+    space, total = job.space, _Effort()
+    start = space.snapshot()
+    try:
+        with space.ranks.stepping(), space.grouping():
+            for batch in space.in_step(batches, job.trains, several):
+                before = space.snapshot() if several else start
+                with space.limited():
+                    parts, retries, peak = _run_batch(job, batch, before)
+                peak = max(filter(None, (peak, total.peak_memory)), default=None)
+                total = _Effort(max(parts, total.grad_accum), retries + total.retries, peak)
+        if not total.grad_accum and space.peers.size == 1:
+            raise ValueError("There are no batches. Is the loader empty, or an iterator used up?")
+        return total, job.finish()
+    except BaseException:
+        space.ranks.reset()
+        job.roll_back()
+        start.restore()
+        raise
+
+
+class Accumulator:
+    """Computes a batch's gradient in as many micro-batches as the memory needs.
+
+    Args:
+        model: Any module, also one wrapped in DDP or sharded with `fully_shard`.
+        compute_loss: `compute_loss(model, batch)` gives a scalar, a `Loss` or a list of `Loss`,
+            alone or as `(loss, extra outputs)`. Without it, an `(inputs, targets)` batch gets
+            `criterion(model(inputs), targets)` and a mapping gets `model(**batch).loss`.
+        criterion: The loss for `(inputs, targets)` batches; cross-entropy by default.
+        grad_accum: "auto", `Auto(...)`, or a fixed number of micro-batches that is never retried.
+        memory_limit: Bytes, a size such as "6GB", or a fraction of the device.
+        reduction: "mean" or "sum" over the samples, in place of what the loss's graph shows.
+        split_batch: `split_batch(batch)` gives the number of samples and a function that takes a
+            slice of them.
+        batchnorm_group: Makes BatchNorm normalise fixed groups of this many samples.
+        precision: "bf16" or "fp16" runs forward passes under autocast.
+        scaler: A `GradScaler`. Unscaling and stepping stay with the caller.
+        optimizers: Only so that the probe can leave room for their state.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        compute_loss: ComputeLoss | None = None,
+        *,
+        criterion: Callable[..., Any] | None = None,
+        grad_accum: int | str | Auto = "auto",
+        memory_limit: Size | None = None,
+        reduction: str | None = None,
+        split_batch: SplitBatch | None = None,
+        batchnorm_group: int | None = None,
+        precision: str = "fp32",
+        scaler: torch.amp.GradScaler | None = None,
+        optimizers: Optimizer | Iterable[Optimizer] | None = None,
+    ) -> None:
+        self._setting = parse_grad_accum(grad_accum)
+        loss = choose_loss(compute_loss, criterion)
+        self._space = space = Workspace(
+            ranks_of(model),
+            as_list(optimizers),
+            memory_limit,
+            split_batch,
+            batchnorm_group,
+            precision,
+        )
+        self._two_stage = isinstance(loss, TwoStage)
+        if self._two_stage and space.ranks.sharded:
+            raise ValueError("`TwoStage` cannot be retried safely under FSDP2. Use DDP.")
+        self._training = Objective(space, loss, reduction)
+        if isinstance(loss, DefaultLoss):
+            loss = dataclasses.replace(loss, evaluating=True)
+        self._evaluation = Objective(space, loss, reduction)
+        self._scaler = scaler
+        self._start_planning()
+
+    def backward(self, batch: Any) -> StepReport:
+        """Adds to each `.grad` what `compute_loss(model, batch).backward()` would.
+
+        If it raises, gradients, buffers and random state are as they were before the call.
+        """
+        return self.backward_all((batch,))
+
+    def backward_all(self, batches: Iterable[Any]) -> StepReport:
+        """Like `backward`, for any iterable of batches as if they were one. It is read once."""
+        with self._space.peers.sharing_errors(), with_gradients():
+            several = self._begin(batches)
+            return self._report(self._training_job(several), batches, several)
+
+    def evaluate(self, batches: Iterable[Any], on_outputs: OnOutputs | None = None) -> StepReport:
+        """The loss of all `batches` as one, in eval mode, with an automatic split of its own.
+
+        `on_outputs(outputs, targets)` is called once for each finished batch.
+        """
+        with self._space.peers.sharing_errors(), with_gradients(), eval_mode(self._space.model):
+            several = self._begin(batches, interlude=True)
+            kind = TwoStageEvaluation if self._two_stage else Evaluation
+            job = kind(self._evaluation, self._planners[1], several, on_outputs)
+            return self._report(job, batches, several)
+
+    def predict(self, batches: Iterable[Any], function: Callable[..., Any] | None = None) -> Any:
+        """`function(model, micro_batch)` over all `batches`, in eval mode and without gradients.
+
+        The outputs come joined, in order, on the CPU. The default function is the model itself.
+        """
+        with self._space.alone() as space, space.peers.sharing_errors(), eval_mode(space.model):
+            several = self._begin(batches, interlude=True)
+            job = Inference(space, self._planners[2], function or default_prediction)
+            return _run(job, batches, several)[1]
+
+    def state_dict(self) -> dict[str, Any]:
+        """What has been learned about the memory and the loss, as plain values."""
+        return {"version": 1, "parts": [part.state_dict() for part in self._learners()]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("version") != 1:
+            raise ValueError("This is not an Accumulator's state, or a newer release wrote it.")
+        for part, saved in zip(self._learners(), state["parts"], strict=True):
+            part.load_state_dict(saved)
+
+    def _learners(self) -> list[Planner | Objective]:
+        return [*self._planners, self._training, self._evaluation]
+
+    def _start_planning(self) -> None:
+        memory, setting = self._space.memory, self._setting
+        automatic = setting if isinstance(setting, Auto) else Auto()
+        self._planners = (
+            Planner(setting, memory, self._space.group, "grad_accum"),
+            Planner(automatic, memory, 1, "evaluation split"),
+            Planner(automatic, memory, 1, "prediction split"),
+        )
+
+    def _begin(self, batches: Iterable[Any], interlude: bool = False) -> bool:
+        """Whether any rank may have more than one batch."""
+        if self._space.refresh():
+            self._start_planning()
+        if interlude:
+            for planner in self._planners:
+                planner.forget_flushes()
+        single = isinstance(batches, list | tuple) and len(batches) <= 1
+        return bool(self._space.peers.vote(not single)[0])
+
+    def _training_job(self, several: bool) -> Training:
+        if several and self._two_stage:
+            raise ValueError(
+                "`TwoStage` needs all of a step's samples at once. Put them in one loader batch "
+                "instead of using `backward_all` or `batches_per_step`."
+            )
+        kind = TwoStageTraining if self._two_stage else Stream if several else OneBatch
+        return kind(self._training, self._planners[0], self._scaler, several)
+
+    def _report(self, job: Scoring, batches: Iterable[Any], several: bool) -> StepReport:
+        effort, outputs = _run(job, batches, several)
+        return StepReport(job.loss(), job.ledger.samples, *effort, outputs)

@@ -1,0 +1,1 @@
+"""Questions about a model that are answered without training it."""

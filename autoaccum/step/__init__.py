@@ -1,0 +1,1 @@
+"""The parts of one step: batches, loss weights, rollback, BatchNorm and ranks."""

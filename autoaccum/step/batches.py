@@ -1,0 +1,131 @@
+"""One batch from the loader: counts it, cuts it and moves the pieces to the device."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from autoaccum.memory.planner import is_count
+from autoaccum.memory.policy import Shape
+from autoaccum.step.containers import children, moved, tensors_in
+from autoaccum.step.layout import AmbiguousBatch, Take
+
+SplitBatch = Callable[[Any], tuple[int, Take]]
+
+
+def count_groups(samples: int, group: int) -> int:
+    """A last sample on its own joins the group before it: BatchNorm cannot normalise one."""
+    groups, left = divmod(samples, group)
+    return max(1, groups + (left > 1))
+
+
+def cut_rows(samples: int, parts: int, group: int) -> list[slice]:
+    """The samples of each part: in order, none empty, and as equal as whole groups allow."""
+    groups = count_groups(samples, group)
+    parts = min(parts, groups)
+    size, larger = divmod(groups, parts)
+    starts = [(part * size + min(part, larger)) * group for part in range(parts)]
+    return list(itertools.starmap(slice, itertools.pairwise([*starts, samples])))
+
+
+class Batch:
+    def __init__(self, data: Any, split_batch: SplitBatch, group: int = 1) -> None:
+        self.data = data
+        self.borrowed = False  # From another rank, only to keep step with it.
+        self._group = group
+        self.tensors = list(tensors_in(data))
+        self._versions = self._read_versions()
+        self.refusal: str | None = None  # Why it cannot be cut. Harmless while it fits whole.
+        try:
+            self.samples, self._take = _checked(split_batch(data))
+        except AmbiguousBatch as error:
+            self.samples, self.refusal = self._guess_samples(), str(error)
+        if any(tensor.grad_fn is not None for tensor in self.tensors):
+            self.refusal = (
+                "Cannot split this batch: it holds the result of a computation that needs "
+                "gradients. Move that computation into `compute_loss`, or detach its result."
+            )
+        if self.samples == 0:
+            raise ValueError("This batch has no samples. Leave empty batches out of the loader.")
+        elements = max(1, sum(tensor.numel() for tensor in self.tensors))
+        self.shape = Shape(count_groups(self.samples, group), elements / self.samples * group)
+
+    def cut(self, parts: int) -> list[slice]:
+        if parts > 1 and self.refusal:
+            raise ValueError(self.refusal)
+        return cut_rows(self.samples, parts, self._group)
+
+    def take(self, rows: slice) -> Any:
+        return self.data if rows.stop - rows.start == self.samples else self._take(rows)
+
+    def head(self, units: int) -> slice:
+        return slice(0, min(units * self._group, self.samples))
+
+    def piece(self, rows: slice, device: torch.device, duplicate: bool = False) -> Any:
+        """A micro-batch on `device`. A duplicate is safe from changes in place."""
+        return moved(self.take(rows), device, duplicate)
+
+    def pieces(self, cuts: list[slice], device: torch.device, ahead: bool) -> Iterator[Any]:
+        """Each micro-batch on `device`; with `ahead`, copied while the one before computes."""
+        overlap = ahead and device.type == "cuda" and len(cuts) > 1 and self.tensors
+        if overlap and all(tensor.is_pinned() for tensor in self.tensors):
+            return self._copied_ahead(cuts, device)
+        return (self.piece(rows, device) for rows in cuts)
+
+    def require_unchanged(self, shared_only: bool = False) -> None:
+        """Raises if the batch, or just what every micro-batch shares, was changed in place."""
+        versions = self._read_versions()
+        if versions != self._versions and any(
+            before != after and (tensor.ndim == 0 or not shared_only)
+            for tensor, before, after in zip(self.tensors, self._versions, versions, strict=True)
+        ):
+            raise RuntimeError(
+                "The batch was changed in place, so it cannot be run again. In `compute_loss` and "
+                "the model, write `x = x / 255` rather than `x /= 255`, or clone the input first."
+            )
+
+    def _copied_ahead(self, cuts: list[slice], device: torch.device) -> Iterator[Any]:
+        copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
+
+        def start(rows: slice) -> Any:
+            with torch.cuda.stream(copying):
+                return self.piece(rows, device)
+
+        upcoming = start(cuts[0])
+        for following in [*cuts[1:], None]:
+            current = upcoming
+            computing.wait_stream(copying)
+            for tensor in tensors_in(current):
+                tensor.record_stream(computing)  # Or the next copy could reuse its memory early.
+            upcoming = None if following is None else start(following)
+            yield current
+
+    def _read_versions(self) -> list[int]:
+        return [0 if tensor.is_inference() else tensor._version for tensor in self.tensors]
+
+    def _guess_samples(self) -> int:
+        data = self.data
+        while (items := children(data)) and not isinstance(items[0][1], str):
+            data = items[0][1]
+        if isinstance(data, PackedSequence):
+            return int(data.batch_sizes[0])
+        countable = isinstance(data, Sized) and getattr(data, "ndim", 1) > 0
+        return max(1, len(data)) if countable else 1
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _checked(layout: Any) -> tuple[int, Take]:
+    is_pair = isinstance(layout, tuple) and len(layout) == 2
+    if is_pair and callable(layout[1]) and (is_count(layout[0]) or layout[0] == 0):
+        return layout
+    raise TypeError(
+        "`split_batch(batch)` must return the number of samples and a function that takes a slice "
+        "of them, such as `len(y), lambda rows: (x[:, rows], y[rows])`."
+    )

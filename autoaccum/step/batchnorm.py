@@ -1,0 +1,55 @@
+"""Finds BatchNorm layers that a split would affect, and makes them normalise fixed groups."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from autoaccum.step.batches import count_groups
+
+
+def uses_batch_statistics(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
+
+
+@contextlib.contextmanager
+def wrapped_forward(modules: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside, each module's forward is `wrapper(module, its own forward, ...)`."""
+    own = [(module, vars(module).get("forward")) for module in modules]
+    try:
+        for module, _ in own:
+            vars(module)["forward"] = functools.partial(wrapper, module, module.forward)
+        yield
+    finally:
+        for module, forward in own:
+            vars(module).pop("forward", None)
+            if forward is not None:
+                vars(module)["forward"] = forward
+
+
+class GroupedBatchNorm:
+    """Normalises each `group` samples on their own, in order, wherever the batch is cut."""
+
+    def __init__(self, group: int) -> None:
+        self._group = group
+        self.samples = 0  # In the micro-batch that is running.
+
+    def applied(self, modules: list[nn.Module]) -> contextlib.AbstractContextManager[None]:
+        return wrapped_forward(filter(uses_batch_statistics, modules), self._forward)
+
+    def _forward(self, layer: nn.Module, forward: Callable[..., Tensor], inputs: Tensor) -> Tensor:
+        groups = count_groups(self.samples, self._group)
+        if groups == 1:
+            return forward(inputs)
+        rows_per_sample, left = divmod(len(inputs), self.samples)
+        if left:
+            raise ValueError(
+                f"`batchnorm_group` cannot tell which of the {len(inputs)} rows that reach {layer} "
+                f"belong to which of {self.samples} samples. Leave it out, or freeze that layer."
+            )
+        starts = [index * self._group * rows_per_sample for index in range(1, groups)]
+        return torch.cat([forward(group) for group in inputs.tensor_split(starts)])

@@ -1,0 +1,136 @@
+"""Takes nested containers apart and puts them together again, keeping their types."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from autoaccum.memory.tracker import uncounted
+
+
+def children(value: Any) -> Sequence[tuple[Any, Any]] | None:
+    """The keys and values in a container, or None for anything else."""
+    if isinstance(value, (list, tuple)):
+        return None if isinstance(value, (PackedSequence, torch.Size)) else list(enumerate(value))
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return None
+
+
+def is_sequence(value: Any) -> bool:
+    """Whether `value` is a list or tuple whose places have no names."""
+    return isinstance(value, (list, tuple)) and not hasattr(value, "_fields")
+
+
+def path_to(container: Any, path: str, key: Any) -> str:
+    if isinstance(container, Mapping):
+        return f'{path}["{key}"]' if isinstance(key, str) else f"{path}[{key!r}]"
+    if hasattr(container, "_fields"):
+        return f"{path}.{container._fields[key]}"
+    return f"{path}[{key}]" if isinstance(key, int) else f"{path}.{key}"
+
+
+def rebuilt(container: Any, values: Sequence[Any]) -> Any:
+    """A new container like `container` that holds `values`."""
+    kind = type(container)
+    if isinstance(container, (list, tuple)):
+        return kind(*values) if hasattr(container, "_fields") else kind(values)
+    if isinstance(container, Mapping):
+        items = dict(zip(container, values, strict=True))
+        if kind is dict or not isinstance(container, MutableMapping):
+            return kind(items)
+        mapping = copy.copy(container)
+        for key, value in items.items():
+            mapping[key] = value
+        return mapping
+    instance = copy.copy(container)
+    for field, value in zip(dataclasses.fields(container), values, strict=True):
+        object.__setattr__(instance, field.name, value)  # Works on frozen ones too.
+    return instance
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, Tensor) or (items := children(value)) is None:
+        return function(value)
+    return rebuilt(value, [map_leaves(function, child) for _, child in items])
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, PackedSequence):
+        yield value.data
+    else:
+        for _, child in children(value) or ():
+            yield from tensors_in(child)
+
+
+def moved(value: Any, device: torch.device, duplicate: bool = False) -> Any:
+    """`value` on `device`, in new containers, so that `batch.pop(...)` harms no retry."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            if leaf.device == device and not duplicate:
+                return leaf
+            return leaf.to(device, non_blocking=device.type == "cuda", copy=duplicate)
+        if isinstance(leaf, np.ndarray):
+            return leaf.copy()  # Unlike a tensor, it would not show a change in place.
+        if hasattr(leaf, "to") and not isinstance(leaf, nn.Module):
+            return leaf.to(device)
+        return leaf
+
+    return map_leaves(move, value)
+
+
+def detached(value: Any) -> Any:
+    return map_tensors(Tensor.detach, value)
+
+
+def on_host(value: Any) -> Any:
+    """A copy that holds no memory on the device, and none under a limit on the CPU."""
+    with uncounted():
+        return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+
+
+def joined(pieces: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Joins the outputs of micro-batches with `sizes` samples into the output of their batch.
+
+    Tensors are joined along their first dimension, lists with an item per sample end to end, and
+    other containers field by field. Tensors whose other dimensions differ come as a list of rows,
+    and any other value as a list with an entry per piece.
+    """
+    first = pieces[0]
+    if isinstance(first, Tensor | np.ndarray):
+        if any(piece.shape[1:] != first.shape[1:] for piece in pieces):
+            return [row for piece in pieces for row in piece]
+        if isinstance(first, np.ndarray):
+            return np.concatenate([np.atleast_1d(piece) for piece in pieces])
+        return torch.cat([torch.atleast_1d(piece) for piece in pieces])
+    if children(first) is None:
+        return None if first is None else list(pieces)
+    if isinstance(first, list) and not _are_fields(pieces, sizes):
+        return [item for piece in pieces for item in piece]
+    columns = zip(*([value for _, value in children(piece) or ()] for piece in pieces), strict=True)
+    return rebuilt(first, [joined(column, sizes) for column in columns])
+
+
+def _are_fields(lists: Sequence[list[Any]], sizes: Sequence[int]) -> bool:
+    """Whether each list holds tensors with a row per sample, such as feature maps."""
+    return len(set(map(len, lists))) == 1 and all(
+        isinstance(item, Tensor)
+        and item.shape[:1] == (size,)
+        and (len(items) != size or item.ndim > 3)
+        for items, size in zip(lists, sizes, strict=True)
+        for item in items
+    )

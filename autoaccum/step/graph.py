@@ -1,0 +1,263 @@
+"""Reads from a loss's autograd graph which means and sums it is made of.
+
+This is the only file that touches the half-public attributes of autograd nodes.
+"""
+
+import contextlib
+import enum
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.overrides import TorchFunctionMode
+
+from autoaccum.step.numbers import Number, as_number, ratio
+
+
+class Kind(enum.Enum):
+    MEAN = enum.auto()
+    SUM = enum.auto()
+    PENALTY = enum.auto()  # Of the parameters alone.
+    UNKNOWN = enum.auto()
+
+
+@dataclass(slots=True)
+class Reduction:
+    """One term of a loss, which adds `factor * node's output / divisor` to it."""
+
+    name: str
+    edge: GradientEdge
+    factor: Number
+    divisor: Number | None
+    value: Number | None  # What it adds, if that was recorded.
+    kind: Kind = Kind.UNKNOWN
+    size: int = 0  # How many elements were reduced.
+    count: Number = 0.0  # What a mean divided by.
+    divisor_is_tensor: bool = False
+
+    @property
+    def is_builtin(self) -> bool:
+        return not isinstance(self.edge.node, torch.autograd.function.BackwardCFunction)
+
+
+_PASS = {"ToCopy", "Clone", "Alias", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
+_OF_WEIGHTS = _PASS | {
+    *("AccumulateGrad", "Add", "Sub", "Mul", "Div", "Neg", "Pow", "Abs", "Sqrt", "Exp", "Log"),
+    *("Sum", "Mean", "Norm", "LinalgVectorNorm", "Stack", "Cat", "T", "Permute", "Mm", "Dot"),
+}
+_NLL = {"NllLoss", "NllLoss2D"}
+_names: dict[type, str] = {}
+
+
+def _name(node: Any) -> str:
+    kind = type(node)
+    if kind not in _names:
+        builtin = not isinstance(node, torch.autograd.function.BackwardCFunction)
+        _names[kind] = re.sub(r"Backward\d*$", "", kind.__name__) if builtin else kind.__name__
+    return _names[kind]
+
+
+def _shape(edge: Any) -> tuple[int, ...]:
+    return tuple(edge[0]._input_metadata[edge[1]].shape)
+
+
+def seed_for(root: GradientEdge | Tensor, value: Number) -> Tensor:
+    """The gradient `value`, in the form that a backward pass from `root` needs."""
+    like = root if isinstance(root, Tensor) else root.node._input_metadata[root.output_nr]
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    if isinstance(value, Tensor):
+        return value.to(like.device, dtype).reshape(like.shape)
+    return torch.full(like.shape, value, dtype=dtype, device=like.device)
+
+
+def reductions(
+    loss: Tensor, values: Mapping[Any, Number], samples: int, open_stacks: bool | None
+) -> list[Reduction]:
+    """Follows `loss` down through sums and constant factors to its terms, left to right."""
+    found = []
+    todo: list[Any] = [((loss.grad_fn, loss.output_nr), 1.0, None, None, False)]
+    while todo:
+        edge, factor, divisor, value, by_tensor = todo.pop()
+        node, name = edge[0], _name(edge[0])
+        if value is None and node in values:
+            value = factor * (values[node] if divisor is None else ratio(values[node], divisor))
+        below = node.next_functions
+        if name == "Div" and below[0][0] and (len(below) == 1 or not below[1][0]):
+            other = node._saved_other
+            divisor = as_number(other) * (1.0 if divisor is None else divisor)
+            todo.append((below[0], factor, divisor, value, by_tensor or _is_real_tensor(other)))
+        elif branches := _branches(node, name, below, samples, open_stacks):
+            value = value if len(branches) == 1 else None
+            todo += [(e, factor * f, divisor, value, by_tensor) for e, f in reversed(branches)]
+        else:
+            term = Reduction(name, GradientEdge(*edge), factor, divisor, value)
+            term.divisor_is_tensor = by_tensor
+            _classify(term, node, below)
+            found.append(term)
+    return found
+
+
+def _branches(
+    node: Any, name: str, below: Any, samples: int, open_stacks: bool | None
+) -> list[tuple[Any, Number]]:
+    """The scalars of which `node` is a weighted sum, with their weights."""
+    weights: tuple[Number, ...] = ()
+    if name in _PASS:
+        weights = (1.0,)
+    elif name == "Neg":
+        weights = (-1.0,)
+    elif name == "Rsub" and len(below) == 1:
+        weights = (-node._saved_alpha,)
+    elif name == "Sub" or (name == "Add" and not _smoothing(node)):
+        weights = (1.0, getattr(node, "_saved_alpha", 1.0) * (1 if name == "Add" else -1))
+    elif name == "Mul" and (len(below) == 1 or not below[1][0]):
+        weights = (as_number(node._saved_other),)
+    elif name == "Mul" and not below[0][0]:
+        weights = (0.0, as_number(node._saved_self))
+    elif name in ("Sum", "Mean"):
+        shape, inner = _shape(below[0]), below[0][0]
+        if not shape:
+            weights = (1.0,)
+        elif _name(inner) == "Stack" and math.prod(shape) == len(inner.next_functions):
+            below = inner.next_functions
+            # A stack of different losses is opened; one with a loss per sample is not.
+            if len(below) != samples if open_stacks is None else open_stacks:
+                weights = (1.0 if name == "Sum" else 1 / len(below),) * len(below)
+    return [(edge, weight) for edge, weight in zip(below, weights, strict=False) if edge[0]]
+
+
+def _smoothing(add: Any) -> tuple[Any, Any] | None:
+    """The NLL node and its smoothing sum, if `add` is torch's label-smoothed cross-entropy."""
+    left, right = (add.next_functions[side][0] for side in (0, -1))
+    if not left or not right or _name(left) != "Mul" or _name(right) != "Mul":
+        return None
+    nll, node = left.next_functions[0][0], right.next_functions[0][0]
+    if not nll or _name(nll) not in _NLL or not node:
+        return None
+    if _name(node) == "Div":
+        node = node.next_functions[0][0]
+    # One call made both, so nothing lies between them but its own few nodes.
+    together = node and 0 < add._sequence_nr() - nll._sequence_nr() < 12
+    if together and _name(node) == "Sum" and _name(node.next_functions[0][0]) == "MaskedFill":
+        return nll, node
+    return None
+
+
+def _classify(term: Reduction, node: Any, below: Any) -> None:
+    smoothing = _smoothing(node) if term.name == "Add" else None
+    if smoothing:
+        node, below, term.name = smoothing[0], smoothing[0].next_functions, _name(smoothing[0])
+    reduction = {"Mean": 1, "Sum": 2}.get(term.name) or getattr(node, "_saved_reduction", None)
+    if term.name not in _NLL and _of_weights_alone(node):
+        term.kind = Kind.PENALTY
+    elif reduction in (1, 2):
+        term.kind = Kind.MEAN if reduction == 1 else Kind.SUM
+        shape = _shape(below[0] if below[0][0] else below[1])
+        if term.name in _NLL:
+            shape = shape[:1] + shape[2:] if len(shape) > 1 else ()
+        term.size = math.prod(shape)
+        term.count = float(term.size)
+        if term.name in _NLL:
+            term.count = as_number(node._saved_total_weight)
+            if reduction == 1 and node._saved_weight is not None:
+                _silence_when_empty(smoothing or (node,), term.count)
+
+
+def _silence_when_empty(nodes: tuple[Any, ...], count: Number) -> None:
+    # Targets whose classes all weigh nothing get a gradient of 0/0.
+    if isinstance(count, Tensor) or count == 0:
+        empty = torch.as_tensor(count == 0)
+        for node in nodes:
+            node.register_hook(lambda grads, _: (grads[0].masked_fill(empty, 0),))
+
+
+def _is_real_tensor(other: Any) -> bool:
+    """False for a Python number, which autograd saves as a tensor that gives way in promotion."""
+    if not isinstance(other, Tensor):
+        return False
+    weak = torch.float16 if other.is_floating_point() else torch.int8
+    return other.dtype == torch.result_type(other, torch.empty((), dtype=weak, device="meta"))
+
+
+def _of_weights_alone(top: Any) -> bool:
+    todo, seen = [top], {top}
+    while todo:
+        node = todo.pop()
+        name = _name(node)
+        if name not in _OF_WEIGHTS:
+            return False
+        if name == "AccumulateGrad" and not isinstance(node.variable, torch.nn.Parameter):
+            return False
+        for child, _ in node.next_functions:
+            if child is None and _shape((node, 0)):
+                return False  # A tensor without a gradient, which may be data.
+            if child is not None and child not in seen:
+                seen.add(child)
+                todo.append(child)
+    return True
+
+
+def selects_nothing(term: Reduction) -> bool | Tensor | None:
+    """Whether a sum's mask is all false, or None if no mask shows."""
+    node: Any = term.edge.node
+    if term.size == 0 or term.name in _NLL:
+        return term.count == 0
+    while _name(node) in _PASS or _name(node) in ("Sum", "Neg"):
+        node = node.next_functions[0][0]
+    name, mask = _name(node), None
+    if name in _NLL:
+        ignored = node._saved_ignore_index
+        mask = node._saved_target != (ignored - 2**64 if ignored >= 2**63 else ignored)
+    elif name == "MaskedFill":
+        mask = ~node._saved_mask
+    elif name in ("Where", "Mul") and len(node.next_functions) == 2:
+        left, right = (child is not None for child, _ in node.next_functions)
+        if left != right and name == "Mul":
+            mask = node._saved_other if left else node._saved_self
+        elif left != right:
+            mask = node._saved_condition if left else ~node._saved_condition
+    return None if mask is None else as_number(mask.any()) == 0
+
+
+def leaves_of(root: Tensor) -> Iterator[Tensor]:
+    """Every tensor whose `.grad` a backward pass from `root` would add to."""
+    todo = [root.grad_fn]
+    seen = {None, root.grad_fn}
+    while todo and (node := todo.pop()):
+        if below := node.next_functions:
+            for child, _ in below:
+                if child not in seen:
+                    seen.add(child)
+                    todo.append(child)
+        elif hasattr(node, "variable"):
+            yield node.variable
+
+
+def graph_without_activations() -> contextlib.AbstractContextManager[Any]:
+    """Builds a graph that can be read but not run, in little more memory than `no_grad`."""
+    stand_in = torch.empty(0)
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: stand_in if tensor.requires_grad and tensor.ndim else tensor.detach(),
+        lambda tensor: tensor,
+    )
+
+
+class Recorder(TorchFunctionMode):
+    """Notes the value of each scalar in the graph, which the graph itself does not keep."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[Any, Number] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling() or not isinstance(result, Tensor):
+            return result
+        if result.grad_fn is not None and result.numel() == 1:
+            self.values[result.grad_fn] = as_number(result)
+        return result

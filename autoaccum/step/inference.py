@@ -1,0 +1,52 @@
+"""Runs any function over a batch in pieces, without gradients."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoaccum.memory.planner import Planner
+from autoaccum.memory.policy import Plan
+from autoaccum.step.batches import Batch
+from autoaccum.step.containers import joined, on_host
+from autoaccum.step.job import Job
+from autoaccum.step.workspace import Piece, Workspace
+
+
+def default_prediction(model: nn.Module, batch: Any) -> Any:
+    if not isinstance(batch, Mapping):
+        return model(batch[0] if isinstance(batch, list | tuple) else batch)
+    output = model(**batch)
+    if isinstance(output, Mapping) and "past_key_values" in output:
+        # A cache can be neither joined nor moved off the device.
+        return type(output)(**{k: v for k, v in output.items() if k != "past_key_values"})
+    return output
+
+
+class Inference(Job):
+    def __init__(self, space: Workspace, planner: Planner, function: Callable[..., Any]) -> None:
+        super().__init__(space, planner)
+        self._function = function
+        self._outputs: list[tuple[Any, int]] = []
+        self._new_outputs: list[tuple[Any, int]] = []
+
+    def run(self, batch: Batch | None, plan: Plan) -> None:
+        self._new_outputs = []
+        for piece in self.space.pieces(batch, plan, ahead=self.ahead):
+            output = on_host(self._predict(piece))
+            if piece.real:
+                self._new_outputs.append((output, piece.samples))
+
+    def rehearse(self, piece: Piece) -> None:
+        self._predict(piece)
+
+    def keep(self) -> None:
+        self._outputs += self._new_outputs
+
+    def finish(self) -> Any:
+        return joined(*zip(*self._outputs, strict=True)) if self._outputs else None
+
+    def _predict(self, piece: Piece) -> Any:
+        with torch.no_grad(), self.space.autocast():
+            return self._function(self.space.model, piece.data)

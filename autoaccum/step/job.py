@@ -1,0 +1,106 @@
+"""What the retry loop runs: any work that can be done on a batch in pieces, and undone."""
+
+import logging
+from typing import Any
+
+from autoaccum.memory.oom import recognise
+from autoaccum.memory.planner import Planner
+from autoaccum.memory.policy import Plan
+from autoaccum.memory.probe import Cost, measure
+from autoaccum.step.attempts import Again
+from autoaccum.step.batches import Batch
+from autoaccum.step.objective import uncompiled
+from autoaccum.step.snapshot import Snapshot
+from autoaccum.step.workspace import Piece, Workspace
+
+logger = logging.getLogger("autoaccum")
+
+
+class Job:
+    """One call's work. A rank without a batch takes part with None."""
+
+    trains = False
+
+    def __init__(self, space: Workspace, planner: Planner) -> None:
+        self.space, self.planner = space, planner
+        self.ahead = True  # Whether there is room to copy the next micro-batch early.
+
+    def run(self, batch: Batch | None, plan: Plan) -> None:
+        """One attempt at one batch."""
+        raise NotImplementedError
+
+    def rehearse(self, piece: Piece) -> None:
+        """Uses the memory that one micro-batch of `run` would."""
+        raise NotImplementedError
+
+    def prepare(self, batch: Batch | None, plan: Plan, before: Snapshot) -> None:
+        """Comes before each attempt."""
+
+    def keep(self) -> None:
+        """The attempt succeeded on every rank."""
+
+    def discard(self) -> None:
+        """The attempt failed on some rank."""
+
+    def finish(self) -> Any:
+        """All batches are done."""
+
+    def roll_back(self) -> None:
+        """The call is about to raise."""
+
+    def reserve(self) -> int:
+        """Bytes that will soon be needed beside the micro-batches."""
+        return 0
+
+    def try_plan(self, batch: Batch | None, plan: Plan) -> None:
+        self.space.running = 0
+        self.ahead &= batch is not None and plan.parts < batch.shape.units
+        try:
+            with self.space.recomputing(plan):
+                self.run(batch, plan)
+        except Exception as error:
+            # Code such as `x.squeeze()` can fail on a micro-batch and never on the whole batch.
+            in_part = batch is not None and 0 < self.space.running < batch.samples
+            if batch and in_part and not isinstance(error, Again) and not recognise(error):
+                logger.error(
+                    "%s in a micro-batch of size %d, cut from a batch of %d",
+                    *(type(error).__name__, self.space.running, batch.samples),
+                )
+            raise
+        if batch and plan.parts > 1:
+            batch.require_unchanged(shared_only=True)
+
+    def first_plan(self, batch: Batch | None, before: Snapshot) -> Plan:
+        if batch is None or batch.borrowed:
+            return Plan(1)
+        if batch.refusal:
+            batch.cut(self.planner.required_parts(batch.samples))  # Raises if a split is demanded.
+            return Plan(1)
+        if self.space.ranks.sharded:  # A trial on one rank would hang the others.
+            return self.planner.plan(batch.shape, self.reserve, None)
+        return self.planner.plan(
+            batch.shape, self.reserve, lambda room: self._probe(batch, before, room)
+        )
+
+    def measure(self, batch: Batch, before: Snapshot, room: float = 0.0) -> Cost:
+        """The cost of this job's micro-batches, from trials that are rolled back."""
+        space = self.space
+        try:
+            with uncompiled():
+                return measure(
+                    lambda units: self.rehearse(space.piece(batch, batch.head(units))),
+                    batch.shape.units,
+                    space.device.type,
+                    room,
+                )
+        finally:
+            self.discard()
+            before.restore()
+
+    def _probe(self, batch: Batch, before: Snapshot, room: float) -> Cost | None:
+        try:
+            return self.measure(batch, before, room)
+        except Exception as error:  # The probe is a hint, and the retry is the guarantee.
+            logger.debug("The probe failed: %s", str(error))
+        self.space.memory.free()
+        return None

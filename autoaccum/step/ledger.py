@@ -1,0 +1,117 @@
+"""Adds up the terms of a loss over micro-batches, batches and ranks."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from autoaccum.step.numbers import Number, at_least, ratio, where
+from autoaccum.step.terms import PENALTY, Key, Term
+
+
+@dataclass
+class Ledger:
+    epsilons: dict[Key, float]
+    samples: int = 0
+    pieces: int = 0
+    differentiable: bool = False
+    doubt: str | None = None
+    totals: dict[Key, Number] = field(default_factory=dict)
+    counts: dict[Key, Number | None] = field(default_factory=dict)
+    # The counts of each micro-batch with several terms, for `is_proportional`.
+    rows: list[dict[Key, Number | None]] = field(default_factory=list)
+    signatures: set[tuple[Key, ...]] = field(default_factory=set)
+    constants: dict[Key, float] = field(default_factory=dict)
+
+    def add(self, terms: list[Term], samples: int) -> None:
+        self.samples += samples
+        self.pieces += 1
+        self.signatures.add(tuple(term.key for term in terms))
+        if len(terms) > 1:
+            self.rows.append({term.key: term.count for term in terms})
+        for term in terms:
+            count = term.count
+            if count is not None and term.key in self.epsilons:
+                count = at_least(count - self.epsilons[term.key], 0.0)
+            self._post(term.key, term.total, count)
+            self.differentiable |= bool(term.roots)
+            self.doubt = self.doubt or term.doubt
+            if isinstance(term.constant, float):
+                self._expect_constant(term.key, term.constant)
+
+    def absorb(self, other: "Ledger") -> None:
+        self.samples += other.samples
+        self.pieces += other.pieces
+        self.differentiable |= other.differentiable
+        self.doubt = self.doubt or other.doubt
+        self.signatures |= other.signatures
+        self.rows += other.rows
+        for key, total in other.totals.items():
+            self._post(key, total, other.counts[key])
+        for key, constant in other.constants.items():
+            self._expect_constant(key, constant)
+
+    def read_from_device(self) -> None:
+        """Turns every figure into a float. The host waits for the device here."""
+        tables: list[dict] = [self.totals, self.counts, *self.rows]
+        for figures in tables:
+            for key, figure in figures.items():
+                if isinstance(figure, Tensor):
+                    figures[key] = figure.item()
+
+    def divisor(self, key: Key) -> Number:
+        """What the whole batch divides this term's total by."""
+        count = self.counts.get(key)
+        if count is None:
+            return 1.0
+        return where(count == 0, 0.0, count + self.epsilons[key]) if key in self.epsilons else count
+
+    def loss(self) -> Number:
+        shares = [ratio(total, self.divisor(key)) for key, total in self.totals.items()]
+        return sum(shares[1:], shares[0]) if shares else 0.0
+
+    def is_proportional(self) -> bool:
+        """Whether one weight per micro-batch is right for all of the terms."""
+        if len(self.signatures) > 1:
+            return False
+        if not self.rows:
+            return True
+        self.read_from_device()
+        if all(count is None for count in self.counts.values()):
+            return True
+        if not all(count for row in self.rows for count in row.values()):
+            return False
+        if self.pieces == 1:
+            return True
+        for row in self.rows:
+            shares = [ratio(n or 0.0, self.divisor(k)) for k, n in row.items() if k != PENALTY]
+            if not all(math.isclose(share, shares[0], rel_tol=1e-12) for share in shares):
+                return False
+        return True
+
+    def find_doubt(self) -> str | None:
+        if len(self.signatures) > 1 and not same_terms(self.signatures):
+            return self.doubt or "its number of terms differs between micro-batches"
+        return self.doubt
+
+    def _post(self, key: Key, total: Number, count: Number | None) -> None:
+        if key not in self.totals:
+            self.totals[key], self.counts[key] = total, count
+            return
+        self.totals[key] = self.totals[key] + total
+        before = self.counts[key]
+        if before is not None and count is not None:
+            self.counts[key] = before + count
+        elif before is not count:
+            self.doubt = "it is a mean in some micro-batches and a sum in others"
+
+    def _expect_constant(self, key: Key, constant: float) -> None:
+        if self.constants.setdefault(key, constant) != constant:
+            self.doubt = "it divides a sum by a number that is neither constant nor a count"
+
+
+def same_terms(signatures: set[tuple[Key, ...]]) -> bool:
+    """Whether terms can be matched: each kind of node comes equally often, or not at all."""
+    tallies = {pair for keys in signatures for pair in Counter(name for name, _ in keys).items()}
+    return len(tallies) == len({name for name, _ in tallies})

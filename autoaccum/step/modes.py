@@ -1,0 +1,25 @@
+"""Switches that a call turns and always turns back."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@contextlib.contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    # Module by module, since `model.train()` would thaw a frozen BatchNorm.
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def with_gradients() -> contextlib.AbstractContextManager[Any]:
+    """Undoes a caller's `no_grad` or `inference_mode`: a loss's counts are read from its graph."""
+    return contextlib.nullcontext() if torch.is_grad_enabled() else torch.inference_mode(False)

@@ -1,0 +1,198 @@
+"""Calls the user's loss on a micro-batch, and remembers what has been learned about it."""
+
+import contextlib
+import dataclasses
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoaccum.step import graph, terms
+from autoaccum.step.attempts import Again, attempt
+from autoaccum.step.batches import Batch
+from autoaccum.step.calm import Calm
+from autoaccum.step.containers import detached, map_tensors
+from autoaccum.step.ledger import Ledger
+from autoaccum.step.snapshot import Snapshot
+from autoaccum.step.terms import Returned, Rule, Term
+from autoaccum.step.trial import Run, find_rule
+from autoaccum.step.workspace import Piece, Workspace
+
+logger = logging.getLogger("autoaccum")
+
+ComputeLoss = Callable[[Any, Any], Any]
+
+# Parts of 3 and 2 differ in size, and neither is a single sample. The others are for little memory.
+_TRIAL_SAMPLES = (5, 3, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class DefaultLoss:
+    criterion: Callable[..., Any] | None
+    evaluating: bool = False
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        if isinstance(batch, Mapping) and self.criterion is None:
+            output = model(**batch)
+            loss = (
+                output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+            )
+            if loss is None:
+                raise ValueError(
+                    "`model(**batch)` gave no `.loss`. Put the labels in the batch, or pass "
+                    "`compute_loss=`."
+                )
+            return loss
+        if not isinstance(batch, list | tuple) or len(batch) != 2:
+            raise TypeError(
+                f"A batch ({type(batch).__name__}) is not an (inputs, targets) pair for the "
+                "criterion. Pass `compute_loss=` to say how its loss is computed."
+            )
+        inputs, targets = batch
+        if self.evaluating:
+            with torch.no_grad():  # Only the criterion's graph is read.
+                outputs = map_tensors(_as_leaf, model(inputs))
+        else:
+            outputs = model(inputs)
+        if self.criterion is None:
+            return nn.functional.cross_entropy(outputs, targets)
+        return self.criterion(outputs, targets)
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
+
+
+def choose_loss(compute_loss: Any, criterion: Any) -> ComputeLoss:
+    if compute_loss is None:
+        return DefaultLoss(criterion)
+    if criterion is not None:
+        raise ValueError("Give `compute_loss` or `criterion`, not both: call one from the other.")
+    if not callable(compute_loss) or isinstance(compute_loss, nn.modules.loss._Loss):
+        raise TypeError(
+            f"`compute_loss` must be a function of (model, batch), not {compute_loss!r}. "
+            "Pass a loss of (outputs, targets) as `criterion=`."
+        )
+    return compute_loss
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Keeps the odd shapes of trials from being compiled."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
+
+
+class Objective:
+    def __init__(self, space: Workspace, compute_loss: ComputeLoss, reduction: str | None) -> None:
+        if reduction not in (None, "mean", "sum"):
+            raise ValueError(
+                f'reduction={reduction!r} is unknown. Give "mean" or "sum" (over the samples), or '
+                "None to have it read from the loss."
+            )
+        self.space = space
+        self.compute_loss = compute_loss
+        self.rule = Rule(reduction=reduction, settled=reduction is not None)
+        self.counts_first = False  # Whether the last step's terms needed different weights.
+        self.dtype = torch.get_default_dtype()
+        self._several_terms = True
+
+    def ledger(self) -> Ledger:
+        return Ledger(self.rule.epsilons)
+
+    def call(self, piece: Piece) -> tuple[Returned, Any]:
+        with self.space.autocast():
+            loss, outputs = terms.unpack(self.compute_loss(self.space.model, piece.data))
+        self.dtype = (loss if isinstance(loss, Tensor) else loss[0].total).dtype
+        return loss, None if outputs is None else detached(outputs)
+
+    def valued_terms(self, piece: Piece) -> tuple[Returned, list[Term], Any]:
+        """Like `call` and `terms.read`, with each term's own value. That costs time if needed."""
+        recorder = graph.Recorder()
+        recording = self._several_terms
+        with recorder if recording else contextlib.nullcontext():
+            loss, outputs = self.call(piece)
+        found = terms.read(loss, piece.samples, self.rule, recorder.values)
+        several = isinstance(loss, Tensor) and len(found) > 1
+        if several and not recording:
+            self._several_terms = True
+            raise Again
+        return loss, found, outputs
+
+    def expect_several_terms(self) -> None:
+        self._several_terms = True
+
+    def note(self, ledger: Ledger) -> None:
+        """Stops recording values once a whole batch has had a single term."""
+        self._several_terms = any(len(keys) > 1 for keys in ledger.signatures)
+
+    def settle(self, batch: Batch | None, before: Snapshot) -> None:
+        """Tries a few samples whole and in parts, once, leaving no trace."""
+        if self.rule.settled:
+            return
+        peers = self.space.peers
+        usable = batch is not None and batch.samples > 1 and not batch.refusal
+        if not peers.vote(usable)[0]:
+            return
+        rules: list[Rule] = []
+
+        def try_out(samples: int) -> None:
+            try:
+                if batch is not None and (usable or self.space.ranks.sharded):
+                    rule = self._trial(batch, min(samples, batch.samples) * usable, before)
+                    rules.extend([rule] * usable)
+            except Exception as error:  # If it matters, the real attempt will meet it again.
+                logger.debug("The trial of %d samples failed: %s", samples, str(error))
+                raise Again from None
+
+        for samples in _TRIAL_SAMPLES:
+            failure = attempt(lambda: try_out(samples), peers)  # noqa: B023
+            self.space.ranks.reset()
+            before.restore()
+            if failure is None:
+                break
+        self.rule = next((found[0] for found in peers.gather(rules) if found), self.rule)
+        self.rule.settled = True
+
+    def _trial(self, batch: Batch, samples: int, before: Snapshot) -> Rule:
+        """With no samples to compare, still makes as many passes as the other ranks."""
+        whole = slice(0, samples or (batch.samples if batch.refusal else 1))
+        middle = (samples + 1) // 2
+        parts = [slice(0, middle), slice(middle, samples)] if samples else [whole, whole]
+        runs = []
+        with uncompiled(), graph.graph_without_activations():
+            for index, rows in enumerate([whole, whole, *parts]):
+                # Buffers carry over from part to part, as they would in a real split.
+                if index in (1, 2):
+                    before.restore()
+                piece = self.space.piece(batch, rows)
+                with Calm(), graph.Recorder() as recorder:
+                    loss, _ = self.call(piece)
+                if not isinstance(loss, Tensor):
+                    return Rule()
+                runs.append(Run(loss, piece.samples, recorder.values))
+        # The repeat shows generators of the user's own, which we cannot see.
+        repeatable = torch.allclose(runs[0].loss, runs[1].loss, 1e-6, 0, equal_nan=True)
+        random = before.random.has_moved() or not repeatable
+        return find_rule(runs[0], runs[2:], random, self.tolerance())
+
+    def tolerance(self) -> float:
+        """The relative difference that rounding alone can make."""
+        space = self.space
+        dtypes = {self.dtype, space.autocast_dtype, *(p.dtype for p in space.parameters)}
+        if dtypes & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(space.device.type):
+            return 3e-2
+        if torch.float32 in dtypes:
+            return 1e-4 if space.device.type == "cpu" else 3e-3  # GPUs convolve in TF32.
+        return 1e-6
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rule": dataclasses.asdict(self.rule), "counts_first": self.counts_first}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.counts_first = state["counts_first"]
+        if not self.rule.settled:
+            self.rule = Rule(**state["rule"])

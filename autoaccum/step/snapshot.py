@@ -1,0 +1,143 @@
+"""Saves and restores what a forward pass changes: random state and module buffers."""
+
+import contextlib
+import ctypes
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from autoaccum.memory.tracker import uncounted
+
+
+class _NumpyState:
+    """NumPy takes 50 µs to hand over its state, so it is asked only when that has moved."""
+
+    _MT19937_BYTES = 625 * 4
+
+    def __init__(self) -> None:
+        self._last: tuple[bytes, Any] = (b"", None)
+
+    def read(self) -> Any:
+        generator = np.random.mtrand.get_bit_generator()
+        if type(generator) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        raw = ctypes.string_at(generator.ctypes.state_address, self._MT19937_BYTES)
+        last = self._last
+        # A spare normal deviate can be used up without moving the generator.
+        if raw != last[0] or last[1]["has_gauss"]:
+            last = self._last = (raw, np.random.get_state(legacy=False))
+        return last[1]
+
+
+_numpy_state = _NumpyState()
+
+
+class RandomState:
+    """The global generators of torch, Python and NumPy, and those of `devices`."""
+
+    def __init__(self, devices: Sequence[torch.device] = ()) -> None:
+        self._devices = [device for device in devices if device.type not in ("cpu", "meta")]
+        self.state = {
+            "torch": torch.get_rng_state(),
+            "devices": [torch.get_device_module(d).get_rng_state(d) for d in self._devices],
+            "python": random.getstate(),
+            "numpy": _numpy_state.read(),
+        }
+
+    @classmethod
+    def of(cls, state: dict[str, Any], devices: Sequence[torch.device] = ()) -> "RandomState":
+        stored = cls(devices)
+        stored.state = state
+        return stored
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.state["torch"])
+        for device, state in zip(self._devices, self.state["devices"], strict=False):
+            torch.get_device_module(device).set_rng_state(state, device)
+        random.setstate(self.state["python"])
+        np.random.set_state(self.state["numpy"])
+
+    def has_moved(self) -> bool:
+        before, now = self.state, RandomState(self._devices).state
+        tensors = ([state["torch"], *state["devices"]] for state in (before, now))
+        return (
+            not all(map(torch.equal, *tensors))
+            or before["python"] != now["python"]
+            or repr(before["numpy"]) != repr(now["numpy"])
+        )
+
+
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """`list(model.modules())` at a fifth of the cost, since it runs at every step."""
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
+def _copies(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies with one call, and on a GPU one kernel, per dtype."""
+    groups: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        batchable = type(tensor) is Tensor and tensor.layout is torch.strided
+        groups.setdefault(tensor.dtype if batchable else None, []).append(tensor)
+    copies: dict[int, Tensor] = {}
+    for dtype, group in groups.items():
+        if dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64):
+            copies.update(zip(map(id, group), torch._foreach_mul(group, 1), strict=True))
+        else:
+            copies.update((id(tensor), tensor.clone()) for tensor in group)
+    return [copies[id(tensor)] for tensor in tensors]
+
+
+class Snapshot:
+    def __init__(self, modules: list[nn.Module], devices: Sequence[torch.device]) -> None:
+        self._devices = devices
+        self.random = RandomState(devices)
+        # The slots are kept too, since a module may replace a buffer instead of writing to it.
+        self._slots = [(module, dict(module._buffers)) for module in modules if module._buffers]
+        self._buffers = [b for _, slots in self._slots for b in slots.values() if b is not None]
+        self._saved: list[Tensor] = []
+        if self._buffers:
+            with uncounted(), torch.no_grad():
+                self._saved = _copies(self._buffers)
+
+    def restore(self) -> None:
+        self.random.restore()
+        for module, slots in self._slots:
+            module._buffers.update(slots)
+        with uncounted():
+            for buffer, saved in zip(self._buffers, self._saved, strict=True):
+                if buffer.shape != saved.shape:
+                    buffer.data = saved.clone()
+                elif buffer.is_inference() or buffer.layout is not torch.strided:
+                    continue
+                elif (
+                    0 not in buffer.stride() or buffer.numel() == 1
+                ):  # Expanded ones are read-only.
+                    buffer.data.copy_(saved)  # Through `.data`, to keep other graphs valid.
+        # Weights that an outer autocast cached without a graph would get no gradient.
+        torch.clear_autocast_cache()
+
+    @contextlib.contextmanager
+    def revisited(self) -> Iterator[None]:
+        """Inside, the modules work on copies of the saved buffers, with the saved random state."""
+        random_now = RandomState(self._devices)
+        slots_now = [(module, dict(module._buffers)) for module, _ in self._slots]
+        copies = dict(zip(map(id, self._buffers), _copies(self._saved), strict=True))
+        try:
+            self.random.restore()
+            for module, slots in self._slots:
+                module._buffers.update({name: copies.get(id(b)) for name, b in slots.items()})
+            yield
+        finally:
+            random_now.restore()
+            for module, slots in slots_now:
+                module._buffers.update(slots)

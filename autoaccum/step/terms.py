@@ -1,0 +1,202 @@
+"""Turns what `compute_loss` returned into terms that can be added up over micro-batches."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from autoaccum.reports import Loss
+from autoaccum.step import graph
+from autoaccum.step.graph import Kind, Reduction
+from autoaccum.step.numbers import Number, as_number, finite_or_zero, ratio, where
+
+Key = tuple[str, int]  # A kind of node, and which of that kind it is.
+Returned = Tensor | list[Loss]
+
+PENALTY: Key = ("penalty", 0)
+
+
+@dataclass(slots=True)
+class Term:
+    """One micro-batch's share of `sum of totals / sum of counts`, or of a plain sum."""
+
+    key: Key
+    total: Number
+    count: Number | None  # None for a plain sum.
+    roots: list[tuple[GradientEdge | Tensor, Number]]  # Each with d(total) / d(root).
+    capacity: float = 0.0  # The most that an unweighted count could have been.
+    divided: bool = False  # Whether the user's own division by the count may have been by zero.
+    constant: Number | None = None  # A divisor that is taken to be the same in every micro-batch.
+    doubt: str | None = None
+
+
+@dataclass
+class Rule:
+    """What one graph cannot show: declared by the user, or found by a trial."""
+
+    reduction: str | None = None  # "mean" or "sum" over the samples, whatever the graph says.
+    open_stacks: bool | None = None
+    divisors: dict[Key, str] = field(default_factory=dict)  # "count", "length", "constant", "guess"
+    epsilons: dict[Key, float] = field(default_factory=dict)  # As in `mask.sum() + 1e-8`.
+    penalties: list[Key] = field(default_factory=list)
+    by_samples: list[Key] = field(default_factory=list)
+    doubt: str | None = None
+    settled: bool = False
+
+
+def unpack(result: Any) -> tuple[Returned, Any]:
+    """Checks the result of `compute_loss`, and parts the loss from the extra outputs."""
+    outputs = None
+    if isinstance(result, tuple) and len(result) == 2 and not isinstance(result[1], Loss):
+        result, outputs = result
+        if isinstance(outputs, Tensor) and outputs.ndim == 0 and outputs.requires_grad:
+            raise TypeError(
+                "`compute_loss` returned two losses, but a pair means (loss, extra outputs). "
+                "Add them up, or detach the second."
+            )
+    if isinstance(result, Tensor):
+        _require_scalar(result, "The loss")
+        return result, outputs
+    losses = list(result) if isinstance(result, list | tuple) else [result]
+    if not losses or not all(isinstance(loss, Loss) for loss in losses):
+        raise TypeError(
+            f"`compute_loss` returned {type(result).__name__}. It must return a scalar tensor, a "
+            "`Loss` or a list of `Loss`, alone or as `(loss, extra outputs)`. A weight penalty in "
+            "such a list is `Loss(penalty, 1)`."
+        )
+    for loss in losses:
+        _require_scalar(loss.total, "`Loss.total`")
+        if isinstance(loss.count, Tensor):
+            _require_scalar(loss.count, "`Loss.count`")
+        if getattr(loss.count, "requires_grad", False):
+            raise ValueError(
+                "`Loss.count` needs a gradient, so this loss couples the samples. Use `TwoStage`, "
+                "or detach the count."
+            )
+    return losses, outputs
+
+
+def plain_values(loss: Returned) -> list[Tensor]:
+    """The terms of an unsplit batch's loss, as plain PyTorch would compute them."""
+    return [loss] if isinstance(loss, Tensor) else [term.total / term.count for term in loss]
+
+
+def _require_scalar(value: Any, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}. It must be a scalar tensor.")
+    if value.numel() != 1:
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, but must be a scalar. Reduce it with "
+            "`.mean()` or `.sum()`."
+        )
+
+
+def keyed(reductions: list[Reduction]) -> list[tuple[Key, Reduction]]:
+    """Names each term so that it keeps its name when other kinds of term come and go."""
+    if len(reductions) == 1 and reductions[0].kind is not Kind.PENALTY:
+        return [((reductions[0].name, 0), reductions[0])]
+    seen: Counter[str] = Counter()
+    pairs = []
+    for reduction in reductions:
+        if reduction.kind is Kind.PENALTY:
+            pairs.append((PENALTY, reduction))
+        else:
+            pairs.append(((reduction.name, seen[reduction.name]), reduction))
+            seen[reduction.name] += 1
+    return pairs
+
+
+def read(loss: Returned, samples: int, rule: Rule, values: Mapping[Any, Number]) -> list[Term]:
+    """The terms of `loss`. Without recorded `values`, the first term gets the whole value."""
+    if not isinstance(loss, Tensor):
+        return [_declared(index, term) for index, term in enumerate(loss)]
+    value = as_number(loss)
+    if rule.reduction or loss.grad_fn is None:
+        return [_opaque(loss, value, samples, rule.reduction)]
+    pairs = keyed(graph.reductions(loss, values, samples, rule.open_stacks))
+    if rule.penalties:
+        pairs = [(PENALTY if key in rule.penalties else key, term) for key, term in pairs]
+    pairs.sort(key=lambda pair: pair[0] == PENALTY)
+    _share_out(value, [reduction for _, reduction in pairs])
+    terms: dict[Key, Term] = {}
+    for key, reduction in pairs:
+        term = _term(key, reduction, samples, rule)
+        if key in terms:  # Only the penalty has several reductions.
+            terms[key].total = terms[key].total + term.total
+            terms[key].roots += term.roots
+        else:
+            terms[key] = term
+    return list(terms.values())
+
+
+def _declared(index: int, loss: Loss) -> Term:
+    roots: Any = [(loss.total, 1.0)] if loss.total.requires_grad else []
+    return Term(("Loss", index), as_number(loss.total), as_number(loss.count), roots)
+
+
+def _opaque(loss: Tensor, value: Number, samples: int, reduction: str | None) -> Term:
+    weight = 1.0 if reduction == "sum" else float(samples)
+    roots: Any = [(loss, weight)] if loss.requires_grad else []
+    term = Term(("whole", 0), value * weight, None if reduction == "sum" else weight, roots)
+    if reduction is None and value != 0:
+        term.doubt = "it has no autograd graph to show what it is a mean of"
+    return term
+
+
+def _share_out(value: Number, reductions: list[Reduction]) -> None:
+    """Gives what no recorded value accounts for to one term, so that the shares add up."""
+    unrecorded = [reduction for reduction in reductions if reduction.value is None]
+    heir = (unrecorded or reductions)[0]
+    others = sum(finite_or_zero(r.value) for r in reductions if r.value is not None)
+    for reduction in unrecorded:
+        reduction.value = 0.0
+    rest = value - others
+    heir.value = rest if unrecorded else heir.value + finite_or_zero(rest)  # type: ignore[operator]
+
+
+def _term(key: Key, reduction: Reduction, samples: int, rule: Rule) -> Term:
+    edge, divisor, value = reduction.edge, reduction.divisor, reduction.value
+    assert value is not None
+    slope = reduction.factor if divisor is None else ratio(reduction.factor, divisor)
+    if key == PENALTY or key in rule.by_samples or reduction.kind is Kind.UNKNOWN:
+        term = Term(key, value * samples, float(samples), [(edge, slope * samples)])
+        if key != PENALTY and reduction.kind is Kind.UNKNOWN:
+            term.doubt = f"it ends in `{reduction.name}`, which is no mean or sum over samples"
+        return term
+    if reduction.kind is Kind.MEAN:
+        count = reduction.count
+        total = where(count == 0, 0.0, value * count)
+        return Term(key, total, count, [(edge, slope * count)], capacity=reduction.size)
+    if divisor is None:
+        return Term(key, value, None, [(edge, slope)])
+    role = rule.divisors.get(key) or rule.divisors.setdefault(key, _guess_role(reduction, samples))
+    if role in ("constant", "guess"):
+        term = Term(key, value, None, [(edge, slope)], constant=divisor)
+        if role == "guess":
+            term.doubt = "it divides a sum by a number that may or may not count something"
+        return term
+    by_length = role == "length" and not reduction.divisor_is_tensor and divisor == samples
+    count = divisor if by_length else counted(reduction)
+    total = where(divisor == 0, 0.0, value * divisor)
+    return Term(key, total, count, [(edge, reduction.factor)], divided=True)
+
+
+def counted(reduction: Reduction) -> Number:
+    """A sum's divisor as a count: the 1 of `mask.sum().clamp(min=1)` may stand for 0."""
+    divisor = reduction.divisor
+    assert divisor is not None
+    if not isinstance(divisor, Tensor) and divisor > 1:
+        return divisor
+    empty = graph.selects_nothing(reduction)
+    return divisor if empty is None else where(empty & (divisor <= 1), 0.0, divisor)
+
+
+def _guess_role(reduction: Reduction, samples: int) -> str:
+    if reduction.divisor_is_tensor:
+        return "count"
+    if reduction.divisor in (samples, reduction.size):
+        return "length"
+    return "guess"

@@ -1,0 +1,159 @@
+"""Losses that couple samples: encode in pieces, take the loss once, then replay the pieces."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoaccum.memory.policy import Plan
+from autoaccum.step import terms
+from autoaccum.step.backward import Training
+from autoaccum.step.batches import Batch
+from autoaccum.step.containers import detached, joined, map_tensors, moved, on_host, tensors_in
+from autoaccum.step.numbers import as_number
+from autoaccum.step.scoring import Evaluation, Scoring
+from autoaccum.step.snapshot import RandomState, Snapshot
+from autoaccum.step.workspace import Piece
+
+
+@dataclass(frozen=True)
+class TwoStage:
+    """A `compute_loss` for contrastive, ranking, Dice and other losses that couple samples.
+
+    Attributes:
+        encode: `encode(model, micro_batch)` gives tensors with a row per sample, alone or in a
+            tuple or dict. It passes on any labels that the loss needs.
+        loss: `loss(model, encoded)` gives the scalar loss from the rows of the whole batch.
+    """
+
+    encode: Callable[[Any, Any], Any]
+    loss: Callable[[Any, Any], Any]
+
+    def __call__(self, model: Any, batch: Any) -> Any:
+        return self.loss(model, self.encode(model, batch))
+
+
+class _Stages(Scoring):
+    """The first two stages, which training and evaluation share."""
+
+    def prepare(self, batch: Batch | None, plan: Plan, before: Snapshot) -> None:
+        """There is nothing to find out about this loss."""
+
+    def encode(self, piece: Piece) -> Any:
+        stages: Any = self.objective.compute_loss
+        with self.space.autocast():
+            return stages.encode(self.space.model, piece.data)
+
+    def encode_all(
+        self, batch: Batch | None, plan: Plan
+    ) -> tuple[list[tuple[Any, int]], slice, list[RandomState]]:
+        """Every rank's encoded pieces, which of them are ours, and where chance stood for ours."""
+        own, chances = [], []
+        for piece in self.space.pieces(batch, plan, duplicate=True):
+            chances.append(RandomState(self.space.devices))
+            with torch.no_grad():
+                # Cloned, since `hidden[:, 0]` would keep all of `hidden` alive.
+                own.append((map_tensors(Tensor.clone, self.encode(piece)), piece.samples))
+        torch.clear_autocast_cache()
+        peers = self.space.peers
+        if peers.size == 1:
+            return own, slice(0, len(own)), chances
+        shares = peers.gather(on_host(own))
+        start = sum(map(len, shares[: peers.rank]))
+        pieces = moved([piece for share in shares for piece in share], self.space.device)
+        return pieces, slice(start, start + len(own)), chances
+
+    def score(self, pieces: list[tuple[Any, int]]) -> tuple[Tensor, Any]:
+        stages: Any = self.objective.compute_loss
+        encoded, sizes = zip(*pieces, strict=True)
+        shapes = {tuple(tensor.shape[1:] for tensor in tensors_in(piece)) for piece in encoded}
+        if len(shapes) > 1 or any(t.ndim == 0 for piece in encoded for t in tensors_in(piece)):
+            raise ValueError(
+                "`TwoStage.encode` must give tensors with a row per sample, whose other dimensions "
+                "are the same for every micro-batch. Pool or pad them."
+            )
+        with self.space.autocast():
+            loss, outputs = terms.unpack(stages.loss(self.space.model, joined(encoded, sizes)))
+        if not isinstance(loss, Tensor):
+            raise TypeError("`TwoStage.loss` sees the whole batch: return a tensor, not a `Loss`.")
+        self.objective.dtype, samples = loss.dtype, sum(sizes)
+        self.pending = self.objective.ledger()
+        roots: Any = [(loss, 1.0)] * loss.requires_grad
+        term = terms.Term(("whole", 0), as_number(loss) * samples, float(samples), roots)
+        self.pending.add([term], samples)
+        self.pending.pieces = len(pieces)
+        return loss, None if outputs is None else detached(outputs)
+
+
+class TwoStageTraining(_Stages, Training):
+    def run(self, batch: Batch | None, plan: Plan) -> None:
+        space, size = self.space, self.space.peers.size
+        if plan.parts == 1 and size == 1:
+            return self._run_whole(next(space.pieces(batch, plan)))
+        before = space.snapshot()
+        pieces, own, chances = self.encode_all(batch, plan)
+        leaves = [list(tensors_in(encoded)) for encoded, _ in pieces[own]]
+        for leaf in (leaf for group in leaves for leaf in group if leaf.is_floating_point()):
+            leaf.requires_grad_()
+        # Every rank takes the whole loss, so the mean over ranks is right for the loss's own
+        # parameters. The encoder's gradient is a sum over ranks instead.
+        self._push_loss(*self.score(pieces))
+        grads = [
+            [leaf.grad if leaf.grad is None else leaf.grad * size for leaf in g] for g in leaves
+        ]
+        self.gradients.disown(leaf for group in leaves for leaf in group)
+        del pieces, leaves
+        after = space.snapshot()
+        before.restore()
+        for piece, chance, gradient in zip(space.pieces(batch, plan), chances, grads, strict=True):
+            chance.restore()
+            self._replay(piece, gradient)
+        after.restore()
+        return None
+
+    def rehearse(self, piece: Piece) -> None:
+        self._push_encoded(self.encode(piece), None)
+
+    def _run_whole(self, piece: Piece) -> None:
+        self._push_loss(*self.score([(self.encode(piece), piece.samples)]))
+
+    def _push_loss(self, loss: Tensor, outputs: Any) -> None:
+        self.whole_outputs = outputs
+        self.push([(root, 1.0) for root in self.explore(loss, always=True)])
+
+    def _replay(self, piece: Piece, grads: list[Tensor | None]) -> None:
+        self._push_encoded(self.encode(piece), grads)
+
+    def _push_encoded(self, encoded: Any, grads: list[Any] | None) -> None:
+        tensors = list(tensors_in(encoded))
+        grads = grads or [torch.ones_like(tensor) for tensor in tensors]
+        pairs = [
+            (t, g) for t, g in zip(tensors, grads, strict=True) if t.requires_grad and g is not None
+        ]
+        for tensor, _ in pairs:
+            self.explore(tensor, always=True)
+        if pairs:
+            torch.autograd.backward(*zip(*pairs, strict=True))
+
+    def finish(self) -> Any:
+        super().finish()
+        return getattr(self, "whole_outputs", None)
+
+
+class TwoStageEvaluation(_Stages, Evaluation):
+    """The mean of the batches' losses, weighted by their samples."""
+
+    def run(self, batch: Batch | None, plan: Plan) -> None:
+        pieces, own, _ = self.encode_all(batch, plan)
+        with torch.no_grad():
+            _, outputs = self.score(pieces)
+        if outputs is None:
+            self.collect(batch, pieces[own])
+        elif self.space.peers.rank == 0:  # Every rank has the same ones.
+            self.collect(batch, [(outputs, self.pending.samples)])
+
+    def rehearse(self, piece: Piece) -> None:
+        with torch.no_grad():
+            self.encode(piece)

@@ -1,0 +1,179 @@
+"""The model as a step sees it: where it lives, and how micro-batches are brought to it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from autoaccum.memory.devices import memory_of, resident_tensors
+from autoaccum.memory.planner import is_count
+from autoaccum.memory.policy import Plan
+from autoaccum.memory.sizes import Size
+from autoaccum.step.batches import Batch, SplitBatch
+from autoaccum.step.batchnorm import GroupedBatchNorm
+from autoaccum.step.containers import on_host
+from autoaccum.step.layout import Layout
+from autoaccum.step.peers import Solo
+from autoaccum.step.ranks import Ranks
+from autoaccum.step.recompute import recomputing
+from autoaccum.step.snapshot import Snapshot, modules_of
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_NOTHING = contextlib.nullcontext()
+_END = object()
+
+
+def as_list(value: Any) -> list[Any]:
+    """For arguments that take one, several or none."""
+    return [] if value is None else list(value) if isinstance(value, Iterable) else [value]
+
+
+class Piece(NamedTuple):
+    data: Any
+    samples: int
+    real: bool = True  # False if it runs only to keep step with the other ranks.
+
+
+class Workspace:
+    def __init__(
+        self,
+        ranks: Ranks,
+        optimizers: list[torch.optim.Optimizer],
+        memory_limit: Size | None,
+        split_batch: SplitBatch | None,
+        batchnorm_group: int | None,
+        precision: str,
+    ) -> None:
+        if batchnorm_group is not None and not is_count(batchnorm_group):
+            raise ValueError(
+                f"batchnorm_group={batchnorm_group!r} is not a number of samples. Give an int "
+                "such as 32, or None."
+            )
+        if precision not in PRECISIONS:
+            raise ValueError(f'precision={precision!r} is unknown. Give "fp32", "bf16" or "fp16".')
+        self.ranks, self.model, self.peers = ranks, ranks.model, ranks.peers
+        self.optimizers = optimizers
+        self.group = batchnorm_group or 1
+        self.batchnorm = GroupedBatchNorm(batchnorm_group) if batchnorm_group else None
+        self.autocast_dtype = PRECISIONS[precision]
+        self.warned: set[str] = set()
+        self._memory_limit = memory_limit
+        self._split_batch = split_batch or Layout().read
+        self.device: torch.device = torch.device("meta")
+        self.modules: list[nn.Module] = []
+        self.parameters: list[Tensor] = []
+        self._settle_on(self._look())
+
+    def refresh(self) -> bool:
+        """Takes in changes to the model since the last step. True if it moved to a new device."""
+        if has_moved := (device := self._look()) != self.device:
+            self._settle_on(device)
+        return has_moved
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.modules, self.devices)
+
+    def limited(self) -> contextlib.AbstractContextManager[object]:
+        return self.memory.limited(lambda: resident_tensors(self.model, self.optimizers))
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.autocast_dtype is None:
+            return _NOTHING
+        return torch.autocast(self.device.type, self.autocast_dtype)
+
+    def grouping(self) -> contextlib.AbstractContextManager[None]:
+        return self.batchnorm.applied(self.modules) if self.batchnorm else _NOTHING
+
+    def recomputing(self, plan: Plan) -> contextlib.AbstractContextManager[None]:
+        return recomputing(self.model, self.devices) if plan.recompute else _NOTHING
+
+    def batch(self, data: Any, grouped: bool = True) -> Batch:
+        return Batch(data, self._split_batch, self.group if grouped else 1)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator["Workspace"]:
+        """For work that needs no other rank, unless the model is sharded."""
+        peers = self.peers
+        try:
+            self.peers = peers if self.ranks.sharded else Solo()
+            yield self
+        finally:
+            self.peers = peers
+
+    def in_step(
+        self, batches: Iterable[Any], grouped: bool, several: bool
+    ) -> Iterator[Batch | None]:
+        """This rank's batches, and then None for as long as another rank has more."""
+        iterator = iter(batches)
+        while True:
+            data = next(iterator, _END)
+            batch = None if data is _END else self.batch(data, grouped)
+            some_have, some_lack = self.peers.vote(batch is not None, batch is None)
+            if not some_have:
+                return
+            yield self._lend(batch) if some_lack and self.ranks.sharded else batch
+            if not several:
+                return
+
+    def piece(self, batch: Batch, rows: slice) -> Piece:
+        """A copy of some samples, for a pass that will be rolled back."""
+        return self._announced(Piece(batch.piece(rows, self.device, True), rows.stop - rows.start))
+
+    def pieces(
+        self, batch: Batch | None, plan: Plan, duplicate: bool = False, ahead: bool = False
+    ) -> Iterator[Piece]:
+        """The micro-batches of a plan, padded to its number where the ranks must keep step."""
+        if batch is None:
+            return
+        cuts = [] if batch.borrowed else batch.cut(1 if batch.refusal else plan.parts)
+        if duplicate:
+            yield from (self.piece(batch, rows) for rows in cuts)
+        else:
+            on_device = batch.pieces(cuts, self.device, ahead)
+            for rows in cuts:
+                yield self._announced(Piece(next(on_device), rows.stop - rows.start))
+        if self.ranks.sharded and plan.parts > len(cuts):
+            before = self.snapshot()
+            for _ in range(plan.parts - len(cuts)):
+                rows = cuts[-1] if cuts else slice(0, batch.samples)
+                yield self.piece(batch, rows)._replace(real=False)
+            before.restore()
+
+    def _announced(self, piece: Piece) -> Piece:
+        self.running = piece.samples
+        if self.batchnorm:
+            self.batchnorm.samples = piece.samples
+        return piece
+
+    def _lend(self, batch: Batch | None) -> Batch:
+        """Gives the ranks without data a sample to run with a weight of zero."""
+        offer = []
+        if batch is not None:
+            rows = slice(0, batch.samples) if batch.refusal else batch.head(1)
+            offer = [on_host(batch.take(rows))]
+        offers = self.peers.gather(offer)
+        if batch is None:
+            batch = self.batch(next(filter(None, offers))[0])
+            batch.borrowed = True
+        return batch
+
+    def _look(self) -> torch.device:
+        self.modules = modules_of(self.model)
+        self.parameters = [p for m in self.modules for p in m._parameters.values() if p is not None]
+        first = self.parameters[0] if self.parameters else next(self.model.buffers(), None)
+        return torch.device("cpu") if first is None else first.device
+
+    def _settle_on(self, device: torch.device) -> None:
+        tensors = [*self.parameters, *self.model.buffers()]
+        if any(map(nn.parameter.is_lazy, tensors)):
+            raise ValueError(
+                "The model has lazy layers, whose first run could not be rolled back. Run one "
+                "small batch through it first."
+            )
+        self.device = device
+        self.devices = list(dict.fromkeys(tensor.device for tensor in tensors))
+        self.memory = memory_of(device, self._memory_limit)
+        self.running = 0  # The samples in the latest micro-batch.
