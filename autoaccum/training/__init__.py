@@ -1,0 +1,1 @@
+"""The Trainer, and what a whole run needs beyond single steps."""

@@ -1,0 +1,122 @@
+"""Computes metrics over a whole evaluation, from torchmetrics objects or plain functions."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoaccum.errors import SplitWarning
+from autoaccum.step.containers import joined, moved, on_host, tensors_in
+from autoaccum.step.peers import Solo
+from autoaccum.step.workspace import as_list
+
+_LOWER_IS_BETTER = re.compile(
+    r"loss|err|perplexity|(^|[^a-z])(r?mse|mae|nll|ppl|wer|cer)($|[^a-z])"
+)
+
+
+def _is_stateful(metric: Any) -> bool:
+    return all(hasattr(metric, method) for method in ("update", "compute", "reset"))
+
+
+class Watch:
+    """A result to follow, such as "loss", "accuracy", "min:drift" or "max:reward"."""
+
+    def __init__(self, spec: str) -> None:
+        if not isinstance(spec, str):
+            raise TypeError(f'{spec!r} does not name a result. Give a name such as "loss".')
+        direction, _, name = spec.partition(":")
+        self._direction, self.name = (
+            (direction, name) if direction in ("min", "max") else ("", spec)
+        )
+
+    def score(self, results: Mapping[str, Any], metrics: "Metrics") -> float:
+        """The result, with its sign turned so that lower is better."""
+        if not isinstance(results.get(self.name), float):
+            raise ValueError(
+                f"Evaluation gives no number called {self.name!r}. Choose from {list(results)}."
+            )
+        higher = getattr(metrics.by_name.get(self.name), "higher_is_better", None)
+        if self._direction or higher is None:
+            higher = self._direction == "max" or (
+                not self._direction and not _LOWER_IS_BETTER.search(self.name.lower())
+            )
+        return -results[self.name] if higher else results[self.name]
+
+
+class Metrics:
+    def __init__(self, metrics: Any, device: torch.device, peers: Solo) -> None:
+        if hasattr(metrics, "items"):
+            named = list(metrics.items())
+        else:
+            listed = [metrics] if callable(metrics) else as_list(metrics)
+            named = [(getattr(m, "__name__", type(m).__name__), m) for m in listed]
+        self.by_name: dict[str, Any] = dict(named)
+        usable = all(callable(metric) or _is_stateful(metric) for _, metric in named)
+        if not usable or len(self.by_name) < len(named) or "loss" in self.by_name:
+            raise ValueError(
+                '`metrics` must map distinct names, other than "loss", to torchmetrics objects or '
+                "to functions of (outputs, targets)."
+            )
+        self._stateful = {name: metric for name, metric in named if _is_stateful(metric)}
+        for metric in self._stateful.values():
+            if isinstance(metric, nn.Module):
+                metric.to(device)
+        self._device, self._peers = device, peers
+        self._batches: list[tuple[Any, Any]] = []
+
+    def require(self, watch: Watch, has_loader: bool, user: str) -> None:
+        """Raises now, rather than after hours of training, if `watch` will find nothing."""
+        if not has_loader:
+            raise ValueError(f"{user} follows evaluation results. Pass `eval_dataloader=`.")
+        names = ["loss", *self.by_name]
+        if not any(watch.name == name or watch.name.startswith(f"{name}/") for name in names):
+            raise ValueError(f"{user} follows {watch.name!r}, but evaluation gives only {names}.")
+
+    def reset(self) -> None:
+        self._batches = []
+        for metric in self._stateful.values():
+            metric.reset()
+
+    def update(self, outputs: Any, targets: Any) -> None:
+        # One object under two names must still see each batch once.
+        for metric in {id(metric): metric for metric in self._stateful.values()}.values():
+            metric.update(*moved((outputs, targets), self._device))
+        if len(self._stateful) < len(self.by_name):
+            self._batches.append((outputs, on_host(targets)))
+
+    def compute(self) -> dict[str, Any]:
+        # Also a vote, so that no rank enters torchmetrics' own collectives alone.
+        batches = [batch for share in self._peers.gather(self._batches) for batch in share]
+        results: dict[str, Any] = {}
+        for name, metric in self.by_name.items():
+            value = metric.compute() if name in self._stateful else _apply(name, metric, batches)
+            if isinstance(value, Mapping):
+                results |= {f"{name}/{key}": _plain(part) for key, part in value.items()}
+            else:
+                results[name] = _plain(value)
+        self.reset()
+        return results
+
+
+def _apply(name: str, function: Any, batches: list[tuple[Any, Any]]) -> Any:
+    """A plain function sees all samples at once, so that it need not be a mean."""
+    sizes = [len(next(tensors_in(batch), [None])) for batch in batches]
+    shapes = {tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch in batches}
+    if len(shapes) == 1 or not isinstance(batches[0][0], Tensor):
+        return function(*joined(batches, sizes))
+    warnings.warn(
+        f"The outputs' shapes differ between batches, so metric {name!r} is a mean over batches, "
+        "weighted by their samples. Use a torchmetrics object to make it exact.",
+        SplitWarning,
+        stacklevel=2,
+    )
+    return sum(function(*b) * size for b, size in zip(batches, sizes, strict=True)) / sum(sizes)
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return float(value) if isinstance(value, int) else value
