@@ -50,6 +50,8 @@ class Trainer:
             `batchnorm_group` and `scaler`.
     """
 
+    _best_score: float
+
     def __init__(
         self,
         model: nn.Module,
@@ -279,7 +281,7 @@ class Trainer:
     def _start_afresh(self) -> None:
         self.history = History()
         self._position = Position()
-        self._best_score: float = math.inf
+        self._best_score = math.inf
         self._stopping = self._finished = False
         self._saved: tuple[int, ...] | None = None
 
