@@ -1,0 +1,117 @@
+"""Reads a folder of images with a folder per class, as people have them."""
+
+import os
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from autoaccum.demo.settings import DemoError
+
+Labelled = list[tuple[Path, int]]
+
+_EXTENSIONS = {
+    f".{name}"
+    for name in "avif bmp gif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
+}
+_TRAIN_NAMES = ("train", "training")
+_TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+_HOLD_OUT_ONE_IN = 5
+_LAYOUT = "Lay the images out as FOLDER/CLASS/IMAGE, or as FOLDER/train/CLASS/IMAGE."
+
+
+@dataclass(frozen=True)
+class Listing:
+    classes: list[str]
+    train: Labelled
+    test: Labelled
+    notes: list[str]
+
+
+def list_folder(root: Path) -> Listing:
+    """Finds the images and their labels, without opening any."""
+    if not root.is_dir():
+        raise DemoError(f'{root} is not a folder. Give --data "digits", "cifar10" or a folder.')
+    folders = {path.name.lower(): path for path in _visible(root) if path.is_dir()}
+    train_folder = next((folders[name] for name in _TRAIN_NAMES if name in folders), root)
+    train = _by_class(train_folder)
+    if train_folder != root and not train:  # Then "train" is a class, as among vehicles.
+        train_folder, train = root, _by_class(root)
+        if any(name.lower() in _TEST_NAMES for name in train):
+            raise DemoError(f"The images in {root} are not sorted into classes. {_LAYOUT}")
+    if len(train) < 2:
+        raise DemoError(
+            f"Training needs two classes or more, but {train_folder} has {len(train)} folder(s) "
+            f"with images. {_LAYOUT}"
+        )
+    classes, notes = list(train), []
+    others = [folders[name] for name in _TEST_NAMES if name in folders and train_folder != root]
+    # A competition's test folder has no labels, so the first one that has any is used.
+    test = next(filter(None, map(_by_class, others)), {})
+    if unknown := [name for name in test if name not in train]:
+        notes.append(f"Left out test classes with no training images: {', '.join(unknown)}.")
+    if not test.keys() & train.keys():
+        train, test = _hold_out(train)
+        notes.append(f"No labelled test images, so 1 in {_HOLD_OUT_ONE_IN} is held out.")
+    return Listing(classes, _labelled(train, classes), _labelled(test, classes), notes)
+
+
+def read_image(path: Path, size: int) -> Tensor:
+    """The upright image's central square, as RGB bytes, at most `size` pixels a side."""
+    try:
+        with Image.open(path) as file:
+            file.draft(None, (size, size))  # Lets a large JPEG decode at a fraction of its size.
+            image = _as_rgb(ImageOps.exif_transpose(file))
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        cause = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
+        raise DemoError(f"Cannot read {path}: {cause}. Replace or remove that file.") from error
+    side = min(size, *image.size)
+    return torch.from_numpy(np.array(ImageOps.fit(image, (side, side)))).permute(2, 0, 1)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
+        pixels = np.asarray(image, dtype=np.float64)
+        white = 65535 if image.mode != "F" else 1 if pixels.max() <= 1 else 255
+        image = Image.fromarray((pixels * 255 / white).clip(0, 255).round().astype(np.uint8))
+    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+        # What lies under a transparent pixel is arbitrary.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _visible(folder: Path) -> list[Path]:
+    hidden = (".", "__MACOSX", "__pycache__", "@eaDir")
+    return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(hidden)]
+
+
+def _images_under(folder: Path) -> Iterator[Path]:
+    for path in _visible(folder):
+        if not path.is_dir():
+            if path.suffix.lower() in _EXTENSIONS:
+                yield path
+        elif not folder.resolve().is_relative_to(path.resolve()):  # A link upwards never ends.
+            yield from _images_under(path)
+
+
+def _by_class(folder: Path) -> dict[str, list[Path]]:
+    found = {path.name: list(_images_under(path)) for path in _visible(folder) if path.is_dir()}
+    return {name: paths for name, paths in found.items() if paths}
+
+
+def _hold_out(images: dict[str, list[Path]]) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
+    train, test, chance = {}, {}, random.Random(0)
+    for name, paths in images.items():
+        shuffled, count = chance.sample(paths, len(paths)), len(paths) // _HOLD_OUT_ONE_IN
+        train[name], test[name] = shuffled[count:], shuffled[:count]
+    return train, test
+
+
+def _labelled(images: dict[str, list[Path]], classes: list[str]) -> Labelled:
+    return [(path, label) for label, name in enumerate(classes) for path in images.get(name, ())]

@@ -1,0 +1,73 @@
+"""What the demo prints around the Trainer's own progress display."""
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from autoaccum import History
+from autoaccum.memory.sizes import format_size
+
+
+def _plain(text: object, style: str = "") -> Text:
+    """File names may hold markup or control characters."""
+    return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in str(text)), style)
+
+
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else "green"
+        # The console is looked up each time, because a live display redirects standard output.
+        Console(file=sys.stdout).print(_plain(record.getMessage(), style), soft_wrap=True)
+
+
+@contextlib.contextmanager
+def library_messages(shown: bool) -> Iterator[None]:
+    """Inside, the probe's result, retries and warnings are plain lines, or else hidden."""
+    logger, handler = logging.getLogger("autoaccum"), _LogLines()
+    level = logger.level
+    logger.setLevel(logging.INFO if shown else logging.CRITICAL)
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: logger.warning("Warning: %s", message)
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def show_error(message: str) -> None:
+    Console(stderr=True).print(_plain(message, "red"), soft_wrap=True)
+
+
+def show_rows(rows: Mapping[str, str]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", min_width=len("Test accuracy"))
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        table.add_row(name, _plain(value))
+    Console().print(table)
+
+
+def summary(history: History, seconds: float) -> dict[str, str]:
+    steps = history.steps
+    full = [step.grad_accum for step in steps if step.samples == steps[0].samples]
+    split = f"{min(full)}" if min(full) == max(full) else f"{min(full)} to {max(full)}"
+    peak = max(step.peak_memory or 0 for step in steps)
+    rows = {
+        "Steps": f"{len(steps)} in {seconds:.0f} s",
+        "Split": f"grad_accum {split} for a batch of {steps[0].samples}",
+        "Retries": f"{sum(step.retries for step in steps)}",
+        "Peak memory": format_size(peak) if peak else "unknown",
+        "Loss": f"{float(steps[0].loss):.4f} at the first step, "
+        f"{float(steps[-1].loss):.4f} at the last",
+    }
+    if results := history.evaluations.get(len(steps)):
+        rows["Test accuracy"] = f"{results['accuracy']:.1%}"
+    return rows
