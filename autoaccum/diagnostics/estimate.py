@@ -107,8 +107,11 @@ def estimate_memory(
     samples = batch_size or sample.samples
     units = count_groups(samples, space.group)
     setting = planner.setting if isinstance(planner.setting, Auto) else Auto()
-    capacity = units_within(cost, setting.room(memory - resident, missing))
-    parts = max(parts_for(units, capacity, space.group), planner.required_parts(units))
+    capacity = units_within(cost, memory - resident - missing)
+    parts = max(
+        parts_for(units, capacity * (1 - setting.headroom), space.group),
+        planner.required_parts(units),
+    )
     at_update = resident + missing + gradients + step_temporary_bytes(space.optimizers)
     fits = capacity >= 1 and at_update <= memory
     return MemoryEstimate(

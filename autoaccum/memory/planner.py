@@ -29,7 +29,7 @@ class Auto:
 
     Attributes:
         probe: Whether to measure a starting split, or to start whole and double.
-        headroom: The share of the free memory that the probe leaves unused.
+        headroom: The share of the memory free for activations that the probe leaves unused.
         max_microbatch_size: The most samples in a micro-batch, whatever the memory.
     """
 
@@ -48,10 +48,6 @@ class Auto:
                 f"max_microbatch_size={self.max_microbatch_size!r} is not a number of samples. "
                 "Give an int of 1 or more, or None."
             )
-
-    def room(self, available: float, reserve: float) -> float:
-        """The bytes that a micro-batch may use."""
-        return (available - reserve) * (1 - self.headroom)
 
 
 def parse_grad_accum(grad_accum: object) -> Auto | int:
@@ -158,12 +154,12 @@ class Planner:
         trial: Callable[[float], Cost | None],
     ) -> int:
         if self._batches % _READ_EVERY == 0 and (available := self._memory.available()) is not None:
-            room = setting.room(available, reserve())
+            room = available - reserve()
             if self._room is None or not math.isclose(room, self._room, rel_tol=_NOISE):
                 self._room = room
         if self._room is None:
             return 1
-        parts = self._parts_in_room(shape, self._room)
+        parts = self._parts_in_room(shape, self._room, setting.headroom)
         in_doubt = parts > 1 or not self._costs.by_size
         if in_doubt and shape.units >= _FEWEST_TO_PROBE and not self._costs.covers(shape.size):
             first = not self._costs.by_size
@@ -171,7 +167,7 @@ class Planner:
                 self._costs.failed_from = shape.size
                 return parts
             self._costs.by_size[shape.size] = cost
-            parts = self._parts_in_room(shape, self._room)
+            parts = self._parts_in_room(shape, self._room, setting.headroom)
             logger.log(
                 logging.INFO if first else logging.DEBUG,
                 "Probe: %s free, about %s a sample: starting at %s %d",
@@ -182,5 +178,6 @@ class Planner:
             )
         return parts
 
-    def _parts_in_room(self, shape: Shape, room: float) -> int:
-        return parts_for(shape.units, self._costs.capacity(shape.size, room), self._unit)
+    def _parts_in_room(self, shape: Shape, room: float, headroom: float) -> int:
+        capacity = self._costs.capacity(shape.size, room) * (1 - headroom)
+        return parts_for(shape.units, capacity, self._unit)

@@ -52,6 +52,8 @@ class Policy:
     good: float = 0.0  # The largest load that has fitted.
     bad: float = math.inf  # The load that last failed.
     wait: int = 0  # Steps until the next try at growing; negative while trying.
+    relieved: bool = False  # Whether `bad` has fitted since, so that the shortage has passed.
+    best: float = 0.0  # The load that fitted before the shortage.
     recompute_from: float = math.inf  # The size from which one unit needs recomputation.
 
     def plan(self, shape: Shape, fewest: int = 1) -> Plan:
@@ -62,7 +64,10 @@ class Policy:
         if self.wait > 0:
             return Plan(max(parts, fewest), shape.size >= self.recompute_from)
         tries = [parts]
-        if self.bad > _NARROW * self.good:
+        if self.relieved:
+            goal = self.best if self.good < self.best else math.inf
+            tries.append(_parts_within(shape, min(2 * self.good, goal)))
+        elif self.bad > _NARROW * self.good:
             tries.append(_parts_within(shape, (self.good + self.bad) / 2))
         if self.wait <= -_STALL:
             tries += [parts - 1, ceil_div(shape.units, ceil_div(shape.units, parts) + 1)]
@@ -76,8 +81,7 @@ class Policy:
         if shape.size >= self.recompute_from:
             self.recompute_from = math.inf
         self.good = max(self.good, _load(shape, plan.parts))
-        if self.good >= self.bad:
-            self.bad = 3 * self.good  # The shortage has passed: the midpoint now doubles the load.
+        self.relieved = self.good >= self.bad
 
     def retried(self, shape: Shape, failed: Plan, fitted: Plan) -> None:
         """Learns from a step that last failed at `failed`, and then ran at `fitted`."""
@@ -86,8 +90,9 @@ class Policy:
         self.wait = _LONG_WAIT if growing else _FIRST_WAIT
         if fitted.recompute:
             self.recompute_from = min(self.recompute_from, shape.size)
-        self.good = max(self.good, good) if bad > self.good else good
-        self.bad = bad
+        if bad <= self.good:
+            self.best, self.good = max(self.best, self.good), 0.0
+        self.good, self.bad, self.relieved = max(self.good, good), bad, False
 
     def thrashed(self, shape: Shape, plan: Plan) -> None:
         """Learns from a step that finished, but only because the allocator kept flushing."""

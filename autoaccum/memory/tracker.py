@@ -13,6 +13,8 @@ from torch.utils import _python_dispatch
 
 from autoaccum.memory.sizes import format_size
 
+_ITEM = torch.ops.aten._local_scalar_dense.default
+
 
 class _Block(weakref.ref):
     __slots__ = ("key", "nbytes")
@@ -67,6 +69,8 @@ class Tracker(_python_dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(kind is not Tensor for kind in types):
             return NotImplemented  # The subclass comes back here with plain tensors.
+        if func is _ITEM and not isinstance(args[0], Tensor):
+            return args[0]  # A Python number that autograd saved arrives here as itself.
         result = func(*args, **kwargs) if kwargs else func(*args)
         if isinstance(func, torch._ops.OpOverload) and _allocates(func):
             before = self.live

@@ -39,6 +39,7 @@ class Reduction:
     size: int = 0  # How many elements were reduced.
     count: Number = 0.0  # What a mean divided by.
     divisor_is_tensor: bool = False
+    one_class: bool = False
 
     @property
     def is_builtin(self) -> bool:
@@ -159,6 +160,7 @@ def _classify(term: Reduction, node: Any, below: Any) -> None:
         term.kind = Kind.MEAN if reduction == 1 else Kind.SUM
         shape = _shape(below[0] if below[0][0] else below[1])
         if term.name in _NLL:
+            term.one_class = shape[1:2] == (1,)
             shape = shape[:1] + shape[2:] if len(shape) > 1 else ()
         term.size = math.prod(shape)
         term.count = float(term.size)
@@ -202,11 +204,11 @@ def _of_weights_alone(top: Any) -> bool:
     return True
 
 
-def selects_nothing(term: Reduction) -> bool | Tensor | None:
-    """Whether a sum's mask is all false, or None if no mask shows."""
+def selected(term: Reduction) -> Number:
+    """How many elements a sum's mask lets through; all of them if no mask shows."""
     node: Any = term.edge.node
     if term.size == 0 or term.name in _NLL:
-        return term.count == 0
+        return term.count
     while _name(node) in _PASS or _name(node) in ("Sum", "Neg"):
         node = node.next_functions[0][0]
     name, mask = _name(node), None
@@ -221,7 +223,7 @@ def selects_nothing(term: Reduction) -> bool | Tensor | None:
             mask = node._saved_other if left else node._saved_self
         elif left != right:
             mask = node._saved_condition if left else ~node._saved_condition
-    return None if mask is None else as_number(mask.any()) == 0
+    return term.size if mask is None else as_number(mask.count_nonzero())
 
 
 def leaves_of(root: Tensor) -> Iterator[Tensor]:

@@ -17,6 +17,7 @@ class Ledger:
     pieces: int = 0
     differentiable: bool = False
     doubt: str | None = None
+    unsure: Number = 0.0
     totals: dict[Key, Number] = field(default_factory=dict)
     counts: dict[Key, Number | None] = field(default_factory=dict)
     # The counts of each micro-batch with several terms, for `is_proportional`.
@@ -37,6 +38,7 @@ class Ledger:
             self._post(term.key, term.total, count)
             self.differentiable |= bool(term.roots)
             self.doubt = self.doubt or term.doubt
+            self.unsure = self.unsure + term.unsure
             if isinstance(term.constant, float):
                 self._expect_constant(term.key, term.constant)
 
@@ -45,6 +47,7 @@ class Ledger:
         self.pieces += other.pieces
         self.differentiable |= other.differentiable
         self.doubt = self.doubt or other.doubt
+        self.unsure = self.unsure + other.unsure
         self.signatures |= other.signatures
         self.rows += other.rows
         for key, total in other.totals.items():
@@ -54,6 +57,7 @@ class Ledger:
 
     def read_from_device(self) -> None:
         """Turns every figure into a float. The host waits for the device here."""
+        self.unsure = float(self.unsure)
         tables: list[dict] = [self.totals, self.counts, *self.rows]
         for figures in tables:
             for key, figure in figures.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import sys
 from collections.abc import Callable, Mapping
@@ -16,17 +17,20 @@ from autoaccum.step.batches import Batch
 from autoaccum.step.calm import Calm
 from autoaccum.step.containers import detached, map_tensors
 from autoaccum.step.ledger import Ledger
+from autoaccum.step.numbers import Number
 from autoaccum.step.snapshot import Snapshot
 from autoaccum.step.terms import Returned, Rule, Term
-from autoaccum.step.trial import Run, find_rule
+from autoaccum.step.trial import Run, Verdict, judge
 from autoaccum.step.workspace import Piece, Workspace
 
 logger = logging.getLogger("autoaccum")
 
 ComputeLoss = Callable[[Any, Any], Any]
 
-# Parts of 3 and 2 differ in size, and neither is a single sample. The others are for little memory.
-_TRIAL_SAMPLES = (5, 3, 2)
+# How many samples to try, and where in the batch. Five make parts that differ in size and are not
+# single samples. The rest are for when those do not fit, or have nothing to count.
+_TRIALS = ((5, 0.0), (5, 1.0), (3, 0.5), (2, 0.0))
+_READ_EVERY = 50  # Steps between looks at a flag on the device, which make the host wait.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +103,8 @@ class Objective:
         self.counts_first = False  # Whether the last step's terms needed different weights.
         self.dtype = torch.get_default_dtype()
         self._several_terms = True
+        self._unsure: Number = 0.0
+        self._unread_steps = 0
 
     def ledger(self) -> Ledger:
         return Ledger(self.rule.epsilons)
@@ -129,6 +135,15 @@ class Objective:
         """Stops recording values once a whole batch has had a single term."""
         self._several_terms = any(len(keys) > 1 for keys in ledger.signatures)
 
+    def find_doubt(self, ledger: Ledger) -> str | None:
+        """Why a finished step that had several parts may not be exact."""
+        self._unsure, self._unread_steps = self._unsure + ledger.unsure, self._unread_steps + 1
+        if not isinstance(self._unsure, Tensor) or self._unread_steps >= _READ_EVERY:
+            self._unsure, self._unread_steps = float(self._unsure), 0
+            if self._unsure:
+                return "it divides a sum by 1, which may be a count of 0 that was clamped"
+        return self.rule.doubt or ledger.find_doubt()
+
     def settle(self, batch: Batch | None, before: Snapshot) -> None:
         """Tries a few samples whole and in parts, once, leaving no trace."""
         if self.rule.settled:
@@ -137,34 +152,44 @@ class Objective:
         usable = batch is not None and batch.samples > 1 and not batch.refusal
         if not peers.vote(usable)[0]:
             return
-        rules: list[Rule] = []
+        found: list[Verdict] = []
 
-        def try_out(samples: int) -> None:
+        def try_out(samples: int, place: float) -> None:
+            if batch is None or not (usable or self.space.ranks.sharded):
+                return
+            samples = min(samples, batch.samples) if usable else 0
             try:
-                if batch is not None and (usable or self.space.ranks.sharded):
-                    rule = self._trial(batch, min(samples, batch.samples) * usable, before)
-                    rules.extend([rule] * usable)
+                verdict = self._trial(
+                    batch, int((batch.samples - samples) * place), samples, before
+                )
             except Exception as error:  # If it matters, the real attempt will meet it again.
                 logger.debug("The trial of %d samples failed: %s", samples, str(error))
                 raise Again from None
+            if usable:
+                found.append(verdict)
+                if verdict.vacuous:
+                    raise Again
 
-        for samples in _TRIAL_SAMPLES:
-            failure = attempt(lambda: try_out(samples), peers)  # noqa: B023
+        for samples, place in _TRIALS:
+            failure = attempt(functools.partial(try_out, samples, place), peers)
             self.space.ranks.reset()
             before.restore()
             if failure is None:
                 break
-        self.rule = next((found[0] for found in peers.gather(rules) if found), self.rule)
+        if verdicts := [verdict for share in peers.gather(found) for verdict in share]:
+            self.rule = min(verdicts, key=lambda verdict: verdict.vacuous).rule
         self.rule.settled = True
 
-    def _trial(self, batch: Batch, samples: int, before: Snapshot) -> Rule:
-        """With no samples to compare, still makes as many passes as the other ranks."""
-        whole = slice(0, samples or (batch.samples if batch.refusal else 1))
-        middle = (samples + 1) // 2
-        parts = [slice(0, middle), slice(middle, samples)] if samples else [whole, whole]
+    def _trial(self, batch: Batch, start: int, samples: int, before: Snapshot) -> Verdict:
+        """With no samples to compare, it still makes as many passes as the other ranks."""
+        if samples:
+            middle, stop = start + (samples + 1) // 2, start + samples
+            passes = [slice(start, stop)] * 2 + [slice(start, middle), slice(middle, stop)]
+        else:
+            passes = [slice(0, batch.samples)] * 4
         runs = []
         with uncompiled(), graph.graph_without_activations():
-            for index, rows in enumerate([whole, whole, *parts]):
+            for index, rows in enumerate(passes):
                 # Buffers carry over from part to part, as they would in a real split.
                 if index in (1, 2):
                     before.restore()
@@ -172,12 +197,12 @@ class Objective:
                 with Calm(), graph.Recorder() as recorder:
                     loss, _ = self.call(piece)
                 if not isinstance(loss, Tensor):
-                    return Rule()
+                    return Verdict(Rule())
                 runs.append(Run(loss, piece.samples, recorder.values))
         # The repeat shows generators of the user's own, which we cannot see.
         repeatable = torch.allclose(runs[0].loss, runs[1].loss, 1e-6, 0, equal_nan=True)
         random = before.random.has_moved() or not repeatable
-        return find_rule(runs[0], runs[2:], random, self.tolerance())
+        return judge(runs[0], runs[2:], random, self.tolerance())
 
     def tolerance(self) -> float:
         """The relative difference that rounding alone can make."""

@@ -71,7 +71,7 @@ class Scoring(Job):
         """Each way in which the result may differ from the unsplit one: its topic and its text."""
         if self.ledger.pieces < 2:
             return
-        if doubt := self.objective.rule.doubt or self.ledger.find_doubt():
+        if doubt := self.objective.find_doubt(self.ledger):
             yield (
                 "loss",
                 f"This loss cannot be split exactly: {doubt}. If it is a mean or sum over samples, "

@@ -31,6 +31,7 @@ class Term:
     divided: bool = False  # Whether the user's own division by the count may have been by zero.
     constant: Number | None = None  # A divisor that is taken to be the same in every micro-batch.
     doubt: str | None = None
+    unsure: Number = 0.0  # Above 0 if the count may be wrong. It can be on the device.
 
 
 @dataclass
@@ -169,7 +170,10 @@ def _term(key: Key, reduction: Reduction, samples: int, rule: Rule) -> Term:
     if reduction.kind is Kind.MEAN:
         count = reduction.count
         total = where(count == 0, 0.0, value * count)
-        return Term(key, total, count, [(edge, slope * count)], capacity=reduction.size)
+        term = Term(key, total, count, [(edge, slope * count)], capacity=reduction.size)
+        if reduction.one_class:
+            term.doubt = "a cross-entropy has one class, as if the batch's samples were its classes"
+        return term
     if divisor is None:
         return Term(key, value, None, [(edge, slope)])
     role = rule.divisors.get(key) or rule.divisors.setdefault(key, _guess_role(reduction, samples))
@@ -181,7 +185,8 @@ def _term(key: Key, reduction: Reduction, samples: int, rule: Rule) -> Term:
     by_length = role == "length" and not reduction.divisor_is_tensor and divisor == samples
     count = divisor if by_length else counted(reduction)
     total = where(divisor == 0, 0.0, value * divisor)
-    return Term(key, total, count, [(edge, reduction.factor)], divided=True)
+    unsure = _may_be_clamped(reduction, count) if role == "count" else 0.0
+    return Term(key, total, count, [(edge, reduction.factor)], divided=True, unsure=unsure)
 
 
 def counted(reduction: Reduction) -> Number:
@@ -190,8 +195,14 @@ def counted(reduction: Reduction) -> Number:
     assert divisor is not None
     if not isinstance(divisor, Tensor) and divisor > 1:
         return divisor
-    empty = graph.selects_nothing(reduction)
-    return divisor if empty is None else where(empty & (divisor <= 1), 0.0, divisor)
+    return where((graph.selected(reduction) == 0) & (divisor <= 1), 0.0, divisor)
+
+
+def _may_be_clamped(reduction: Reduction, count: Number) -> Number:
+    """1 if a count of 1 may stand for 0, with no mask to tell."""
+    if not isinstance(count, Tensor) and count != 1:
+        return 0.0
+    return where((count == 1) & (graph.selected(reduction) > 1), 1.0, 0.0)
 
 
 def _guess_role(reduction: Reduction, samples: int) -> str:

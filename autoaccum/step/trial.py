@@ -25,7 +25,18 @@ class Run(NamedTuple):
     values: Mapping[Any, Number]
 
 
-def find_rule(whole: Run, parts: Sequence[Run], random: bool, tolerance: float) -> Rule:
+class Verdict(NamedTuple):
+    rule: Rule
+    vacuous: bool = False  # The samples had nothing to count, so others would tell more.
+
+
+def judge(whole: Run, parts: Sequence[Run], random: bool, tolerance: float) -> Verdict:
+    rule = _find_rule(whole, parts, random, tolerance)
+    loss = _loss([whole], rule)
+    return Verdict(rule, vacuous=loss == 0 or not math.isfinite(loss))
+
+
+def _find_rule(whole: Run, parts: Sequence[Run], random: bool, tolerance: float) -> Rule:
     """The reading under which `parts` add up to `whole`. With `random`, values prove nothing."""
     if whole.loss.grad_fn is None:
         return Rule()

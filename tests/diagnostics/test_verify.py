@@ -1,0 +1,66 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from autoaccum import Loss, verify
+from tests.step.losses import LOSSES, entropy, in_batch_negatives, masked, sequences, squares
+from tests.support import gradient, mlp
+
+
+def first_tokens(model, batch):
+    return nn.functional.cross_entropy(model(batch["x"][:, 0]), batch["y"][:, 0])
+
+
+def contrastive(model, batch):
+    return in_batch_negatives(model, (batch["x"][:, 0], batch["x"][:, 1]))
+
+
+@pytest.mark.parametrize("name", ["ignored labels", "declared list", "sum and penalty"])
+def test_an_exact_loss_passes(name, capsys):
+    result = verify(mlp(), sequences(9), LOSSES[name])
+    assert result
+    assert max(result.gradient_error, result.loss_error) < 1e-12
+    assert "The split is exact" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("layers", "loss", "options", "causes"),
+    [
+        ([nn.BatchNorm1d(8)], first_tokens, {}, ["BatchNorm"]),
+        ([nn.BatchNorm1d(8)], first_tokens, {"batchnorm_group": 3}, []),
+        ([nn.Dropout(), nn.Dropout()], first_tokens, {}, ["dropout"]),
+        (
+            [nn.BatchNorm1d(8), nn.Dropout(), nn.Dropout()],
+            first_tokens,
+            {},
+            ["dropout", "BatchNorm"],
+        ),
+        ([], contrastive, {}, ["a coupled loss"]),
+        ([nn.Dropout()], contrastive, {}, ["dropout", "a coupled loss"]),
+        ([], lambda m, b: squares(m, b).mean().sqrt(), {}, ["a coupled loss"]),
+        ([], entropy, {"reduction": "mean"}, ["a wrong count"]),
+        ([], lambda m, b: Loss(masked(m, b), 1), {}, ["a wrong count"]),
+    ],
+)
+def test_names_the_cause(layers, loss, options, causes, capsys):
+    result = verify(mlp(between=layers), sequences(9), loss, **options)
+    assert len(result.causes) == len(causes)
+    assert all(map(str.startswith, result.causes, causes))
+    assert (result.gradient_error > 1e-3) == bool(causes)
+    assert f"{result.gradient_error:.1e}" in capsys.readouterr().out
+
+
+def test_changes_nothing():
+    model, batch = mlp(between=[nn.BatchNorm1d(8), nn.Dropout()]), sequences(9)
+    first_tokens(model, batch).backward()
+    before = copy.deepcopy((model.state_dict(), batch)), gradient(model), torch.get_rng_state()
+    verify(model, batch, lambda m, b: first_tokens(m, b | {"x": b["x"].mul_(2)}))
+    after = (model.state_dict(), batch), gradient(model), torch.get_rng_state()
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_needs_two_samples():
+    with pytest.raises(ValueError, match="at least two samples"):
+        verify(mlp(), sequences(1), entropy)

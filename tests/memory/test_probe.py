@@ -1,0 +1,123 @@
+import logging
+
+import pytest
+import torch
+from torch import nn
+
+from autoaccum import Accumulator, Auto, memory_limit
+from autoaccum.memory import devices
+from autoaccum.memory.probe import missing_state_bytes
+from autoaccum.memory.tracker import bytes_of
+from tests.support import Toy, classification, fail_in, mlp, numbers, toy_loss
+
+
+def fits(model, batch, parts, limit):
+    model.zero_grad()
+    try:
+        Accumulator(model, grad_accum=parts, memory_limit=limit, reduction="mean").backward(batch)
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("limit", ["2MiB", "3MiB", "6MiB"])
+def test_starts_near_the_smallest_split_that_fits(limit, caplog):
+    caplog.set_level(logging.INFO, "autoaccum")
+    # With few samples, this model's peak is at its gradients and not at its activations.
+    model, batch = mlp(hidden=256, between=[nn.Linear(256, 256)]), classification(2000)
+    report = Accumulator(model, memory_limit=limit).backward(batch)
+    smallest = next(parts for parts in range(1, 99) if fits(model, batch, parts, limit))
+    assert report.retries == 0
+    assert smallest <= report.grad_accum <= max(1.25 * smallest, smallest + 1)
+    assert f"starting at grad_accum {report.grad_accum}" in caplog.text
+
+
+def test_leaves_room_for_optimizer_state_that_does_not_exist_yet():
+    model, batch = mlp(hidden=256, between=[nn.Linear(256, 256)]), classification(1000)
+    optimizer = torch.optim.AdamW(model.parameters())
+    accumulator = Accumulator(model, memory_limit="4MiB", optimizers=optimizer)
+    for _ in range(3):
+        optimizer.zero_grad()
+        assert accumulator.backward(batch).retries == 0
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.SGD, {}),
+        (torch.optim.SGD, {"momentum": 0.9}),
+        (torch.optim.AdamW, {}),
+        (torch.optim.Adam, {"amsgrad": True}),
+        (torch.optim.RMSprop, {"centered": True}),
+        (torch.optim.Adadelta, {}),
+    ],
+)
+def test_predicts_the_state_that_an_optimizer_creates(kind, options):
+    model = nn.Linear(20, 20)
+    optimizer = kind(model.parameters(), **options)
+    predicted = missing_state_bytes([optimizer])
+    model(torch.ones(20)).sum().backward()
+    optimizer.step()
+    state = [t for values in optimizer.state.values() for t in values.values() if t.ndim]
+    assert (predicted, missing_state_bytes([optimizer])) == (bytes_of(state), 0)
+
+
+def test_a_probe_that_fails_does_not_stop_training():
+    model = Toy()
+    fail_in(model, lambda rows: rows == 2)
+    report = Accumulator(model, toy_loss).backward(numbers(1, 8))
+    assert (report.loss, report.grad_accum, report.retries) == (4.5, 1, 0)
+
+
+def test_headroom_makes_the_split_finer():
+    def parts(headroom):
+        accumulator = Accumulator(
+            mlp(hidden=512), grad_accum=Auto(headroom=headroom), memory_limit="1MiB"
+        )
+        return accumulator.backward(classification(800)).grad_accum
+
+    assert parts(0.5) >= 1.8 * parts(0)
+
+
+def test_sees_a_limit_that_the_user_set_around_it():
+    model, batch = mlp(hidden=512), classification(800)
+    with memory_limit("1MiB", model):
+        report = Accumulator(model).backward(batch)
+    assert report.retries == 0 < report.grad_accum - 8
+
+
+def test_without_a_limit_the_budget_is_the_free_ram_and_is_read_again(monkeypatch):
+    ram = [2**20]
+    monkeypatch.setattr(devices.host, "available_ram", lambda: ram[0])
+    accumulator, batch = Accumulator(mlp(hidden=512)), classification(200)
+    assert accumulator.backward(batch).grad_accum > 2
+    ram[0] = 2**30
+    assert [accumulator.backward(batch).grad_accum for _ in range(51)][-1] == 1
+
+
+def test_batches_of_new_lengths_are_split_in_advance():
+    class Attention(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            return (x @ x.mT).softmax(-1) @ x
+
+    accumulator = Accumulator(Attention(4, 4), toy_loss, memory_limit="2MiB")
+    reports = [accumulator.backward(torch.randn(32, n, 4)) for n in (8, 128, 16, 90, 180, 8)]
+    assert [report.retries for report in reports] == [0] * 6
+    assert [report.grad_accum == 1 for report in reports] == [True, False, True, False, False, True]
+
+
+def test_thrashing_changes_the_next_split_and_repeats_no_step(monkeypatch):
+    flushes, sizes = [0], []
+    monkeypatch.setattr(devices.CpuMemory, "usage", lambda self: devices.Usage(None, flushes[0]))
+
+    def loss(model, x):
+        sizes.append(len(x))
+        flushes[0] += len(x) > 12
+        return toy_loss(model, x)
+
+    accumulator = Accumulator(Toy(), loss, grad_accum=Auto(probe=False), reduction="mean")
+    reports = [accumulator.backward(numbers(1, 16)) for _ in range(6)]
+    assert [report.grad_accum for report in reports] == [1, 1, 1, 2, 2, 2]
+    assert sum(sizes) == 6 * 16

@@ -1,0 +1,158 @@
+"""Losses as people write them, on one kind of batch: padded sequences with a mask."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from autoaccum import Loss
+
+CLASSES = 3
+CLASS_WEIGHTS = torch.tensor([1.0, 3.0, 0.5], dtype=torch.float64)
+
+
+def sequences(samples, length=4, keep=0.6, empty=()):
+    mask = torch.rand(samples, length) < keep
+    mask[:, 0] = True
+    mask[list(empty)] = False
+    return {
+        "x": torch.randn(samples, length, 4, dtype=torch.float64),
+        "y": torch.randint(CLASSES, (samples, length)).masked_fill(~mask, -100),
+        "t": torch.rand(samples, length, CLASSES, dtype=torch.float64),
+        "mask": mask,
+    }
+
+
+def entropy(model, b, **options):
+    return F.cross_entropy(model(b["x"]).flatten(0, 1), b["y"].flatten(), **options)
+
+
+def squares(model, b):
+    return (model(b["x"]) - b["t"]).pow(2).sum(-1)
+
+
+def penalty(model):
+    return 0.01 * sum(p.pow(2).sum() for p in model.parameters())
+
+
+def masked(model, b):
+    return (squares(model, b) * b["mask"]).sum()
+
+
+def orthogonality(model):
+    weight = model[0].weight
+    return (weight.T @ weight - torch.eye(4, dtype=weight.dtype)).pow(2).sum()
+
+
+def added_in_place(model, b):
+    loss = entropy(model, b)
+    loss += 0.3 * squares(model, b).mean()
+    for parameter in model.parameters():
+        loss += 0.01 * parameter.norm()
+    return loss
+
+
+def optional_term(model, b):
+    loss = F.mse_loss(model(b["x"]), b["t"])
+    return loss + entropy(model, b) if b["mask"].any() else loss
+
+
+def zero_when_empty(model, b):
+    return entropy(model, b) if b["mask"].any() else model(b["x"]).sum() * 0
+
+
+def constant_when_empty(model, b):
+    return entropy(model, b) if b["mask"].any() else torch.zeros((), dtype=torch.float64)
+
+
+def start_and_end(model, b):
+    logits = model(b["x"])
+    return (
+        F.cross_entropy(logits[:, 0], b["y"][:, 0]) + F.cross_entropy(logits[:, 1], b["y"][:, 0])
+    ) / 2
+
+
+LOSSES = {
+    "ignored labels": entropy,
+    "class weights": lambda m, b: entropy(m, b, weight=CLASS_WEIGHTS),
+    "a class of no weight": lambda m, b: entropy(m, b, weight=CLASS_WEIGHTS - 0.5),
+    "label smoothing": lambda m, b: entropy(m, b, label_smoothing=0.1),
+    "smoothing and weights": lambda m, b: entropy(m, b, label_smoothing=0.1, weight=CLASS_WEIGHTS),
+    "summed smoothing": lambda m, b: entropy(m, b, label_smoothing=0.1, reduction="sum"),
+    "soft targets": lambda m, b: F.cross_entropy(m(b["x"])[:, 0], b["t"][:, 0]),
+    "segmentation": lambda m, b: F.cross_entropy(m(b["x"]).mT[..., None], b["y"][..., None]),
+    "sequence axis": lambda m, b: F.cross_entropy(m(b["x"]).mT, b["y"], label_smoothing=0.2),
+    "mse": lambda m, b: F.mse_loss(m(b["x"]), b["t"]),
+    "l1": lambda m, b: F.l1_loss(m(b["x"]), b["t"]),
+    "huber": lambda m, b: F.huber_loss(m(b["x"]), b["t"]),
+    "bce": lambda m, b: F.binary_cross_entropy_with_logits(m(b["x"]), b["t"]),
+    "kl batchmean": lambda m, b: F.kl_div(m(b["x"]).log_softmax(-1), b["t"], reduction="batchmean"),
+    "masked mean": lambda m, b: masked(m, b) / b["mask"].sum(),
+    "masked mean, clamped": lambda m, b: masked(m, b) / b["mask"].sum().clamp(min=1),
+    "masked mean, epsilon": lambda m, b: masked(m, b) / (b["mask"].double().sum() + 1e-5),
+    "masked mean, python": lambda m, b: masked(m, b) / max(int(b["mask"].sum()), 1),
+    "where": lambda m, b: (
+        torch.where(b["mask"], squares(m, b), 0).sum() / b["mask"].sum().clamp(min=1)
+    ),
+    "summed entropy over count": lambda m, b: (
+        entropy(m, b, reduction="sum") / b["mask"].sum().clamp(min=1)
+    ),
+    "unreduced entropy": lambda m, b: (
+        entropy(m, b, reduction="none").sum() / b["mask"].sum().clamp(min=1)
+    ),
+    "selected elements": lambda m, b: squares(m, b)[b["mask"]].mean(),
+    "selected mse": lambda m, b: F.mse_loss(m(b["x"])[b["mask"]], b["t"][b["mask"]]),
+    "sum": masked,
+    "summed entropy": lambda m, b: entropy(m, b, reduction="sum"),
+    "sum over length": lambda m, b: masked(m, b) / len(b["x"]),
+    "sum over numel": lambda m, b: masked(m, b) / b["x"].numel(),
+    "sum over a constant": lambda m, b: masked(m, b) / 128,
+    "sum over a constant 4": lambda m, b: masked(m, b) / 4,
+    "sum times a reciprocal": lambda m, b: masked(m, b) * (1 / len(b["x"])),
+    "mean times length": lambda m, b: squares(m, b).mean() * len(b["x"]),
+    "mean, then sum": lambda m, b: squares(m, b).mean(0).sum(),
+    "mean of a scalar": lambda m, b: entropy(m, b).mean(),
+    "scaled and negated": lambda m, b: 1 - 0.5 * squares(m, b).mean() / 3,
+    "two sums over length": lambda m, b: (masked(m, b) + m(b["x"]).abs().sum()) / len(b["x"]),
+    "mean and penalty": lambda m, b: entropy(m, b) + penalty(m),
+    "penalty first": lambda m, b: penalty(m) + squares(m, b).mean(),
+    "sum and penalty": lambda m, b: masked(m, b) + penalty(m),
+    "sum and orthogonality": lambda m, b: masked(m, b) + orthogonality(m),
+    "mean and sum": lambda m, b: entropy(m, b) + masked(m, b),
+    "different counts": lambda m, b: entropy(m, b) - 0.2 * squares(m, b).mean(),
+    "start and end": start_and_end,
+    "added in place": added_in_place,
+    "stack of terms": lambda m, b: torch.stack([entropy(m, b), squares(m, b).mean()]).sum(),
+    "stack of samples": lambda m, b: torch.stack([row.sum() for row in squares(m, b)]).mean(),
+    "loop over samples": lambda m, b: sum(row.mean() for row in squares(m, b)) / len(b["x"]),
+    "optional term": optional_term,
+    "zero when empty": zero_when_empty,
+    "constant when empty": constant_when_empty,
+    "declared": lambda m, b: Loss(masked(m, b), b["mask"].sum()),
+    "declared list": lambda m, b: [
+        Loss(entropy(m, b, reduction="sum"), b["mask"].sum()),
+        Loss(squares(m, b).sum(), len(b["x"])),
+        Loss(penalty(m), 1),
+    ],
+    "declared, total without count": lambda m, b: Loss(squares(m, b).sum(), b["mask"].sum()),
+}
+
+
+def plain(loss):
+    """`loss` as a function that gives one tensor."""
+
+    def compute(model, batch):
+        result = loss(model, batch)
+        if isinstance(result, torch.Tensor):
+            return result
+        return sum(t.total / t.count for t in (result if isinstance(result, list) else [result]))
+
+    return compute
+
+
+def in_batch_negatives(model, batch):
+    queries, keys = model(batch[0]), model(batch[1])
+    return nn.functional.cross_entropy(queries @ keys.T, torch.arange(len(queries)))
+
+
+def rows_of(batch, start, stop):
+    return {name: value[start:stop] for name, value in batch.items()}

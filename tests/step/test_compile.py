@@ -1,0 +1,74 @@
+import copy
+
+import pytest
+import torch
+
+from autoaccum import Accumulator
+from tests.support import NO_PROBE, assert_matches, classification, cross_entropy, mlp, oom, unsplit
+
+
+@pytest.fixture
+def compiled():
+    """A compiled model, its eager twin, and the list of graphs compiled so far."""
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    model = mlp(hidden=512)
+    return torch.compile(model, backend=backend), copy.deepcopy(model), graphs
+
+
+def capped(most):
+    def loss(model, batch):
+        value = cross_entropy(model, batch)
+        if len(batch[0]) > most[0]:
+            raise oom()
+        return value
+
+    return loss
+
+
+def test_no_compilation_after_the_first_step(compiled):
+    model, eager, graphs = compiled
+    accumulator, counts = Accumulator(model, capped([4])), []
+    for _ in range(20):
+        batch = classification(16)
+        model.zero_grad()
+        assert_matches(accumulator.backward(batch), model, unsplit(eager, cross_entropy, batch))
+        counts.append(len(graphs))
+    assert counts == [counts[0]] * 20
+    assert 1 <= counts[0] <= 2
+
+
+def test_many_changes_of_split_compile_at_most_three_times(compiled):
+    model, _, graphs = compiled
+    most = [64]
+    accumulator, splits = Accumulator(model, capped(most)), set()
+    for most[0], steps in ((64, 1), (20, 1), (5, 1), (1, 1), (64, 80)):
+        splits |= {accumulator.backward(classification(64)).grad_accum for _ in range(steps)}
+    assert len(splits) >= 6
+    assert 1 <= len(graphs) <= 3
+
+
+@pytest.mark.parametrize("grad_accum", ["auto", NO_PROBE])
+def test_a_compiled_model_stays_compiled_under_a_real_limit(compiled, grad_accum):
+    model, eager, graphs = compiled
+    batch = classification(400)
+    report = Accumulator(model, grad_accum=grad_accum, memory_limit="1MiB").backward(batch)
+    assert_matches(report, model, unsplit(eager, cross_entropy, batch))
+    assert report.grad_accum > 2
+    assert 1 <= len(graphs) <= 2
+
+
+def test_streams_and_evaluation_settle_after_their_first_batches(compiled):
+    model, _, graphs = compiled
+    accumulator, counts = Accumulator(model, grad_accum=2), []
+    for _ in range(4):
+        accumulator.backward_all([classification(8)] * 3)
+        accumulator.evaluate([classification(8)] * 3)
+        counts.append(len(graphs))
+    assert counts == [counts[0]] * 4
+    assert 1 <= counts[0] <= 4

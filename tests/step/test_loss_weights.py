@@ -1,0 +1,364 @@
+"""Every loss gets the unsplit batch's gradient and value, or a warning."""
+
+import math
+import random
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from autoaccum import Accumulator, Loss, SplitWarning
+from autoaccum.step import graph, numbers, terms
+from tests.step.losses import (
+    LOSSES,
+    entropy,
+    in_batch_negatives,
+    masked,
+    penalty,
+    plain,
+    rows_of,
+    sequences,
+    squares,
+)
+from tests.support import (
+    NO_PROBE,
+    Toy,
+    assert_matches,
+    cap,
+    fail_in,
+    gradient,
+    mlp,
+    relative_error,
+    toy_loss,
+    unsplit,
+)
+
+every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+
+
+def double(values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+@pytest.fixture(params=["floats", "tensors"])
+def counts_as(request, monkeypatch):
+    """On a GPU counts stay tensors. This runs that arithmetic on the CPU."""
+    if request.param == "tensors":
+
+        def as_number(value):
+            if not isinstance(value, torch.Tensor):
+                return float(value)
+            wrapped = not graph._is_real_tensor(value)
+            return value.item() * 1.0 if wrapped else value.detach().reshape(()).double().clone()
+
+        for module in (numbers, graph, terms):
+            monkeypatch.setattr(module, "as_number", as_number)
+
+
+@every_loss
+@pytest.mark.usefixtures("counts_as")
+def test_a_split_batch(loss):
+    model, batch = mlp(), sequences(11, empty=(6, 7, 8))
+    expected = unsplit(model, plain(loss), batch)
+    for parts in (1, 3, 4, 11):
+        accumulator = Accumulator(model, loss, grad_accum=parts)
+        for _ in range(2):  # The second step starts with what the first has learned.
+            model.zero_grad()
+            assert_matches(accumulator.backward(batch), model, expected)
+
+
+@every_loss
+@pytest.mark.usefixtures("counts_as")
+def test_a_stream_of_batches_and_its_evaluation(loss):
+    model, batch = mlp(), sequences(14, empty=(6, 7, 8))
+    expected = unsplit(model, plain(loss), batch)
+    batches = [rows_of(batch, *span) for span in ((0, 6), (6, 8), (8, 13), (13, 14))]
+    cap(model[0], 5, "backward")
+    accumulator = Accumulator(model, loss, memory_limit="1GiB")
+    assert_matches(accumulator.backward_all(iter(batches)), model, expected)
+    assert relative_error(accumulator.evaluate(batches).loss, expected[0]) < 1e-9
+
+
+@every_loss
+def test_a_batch_that_starts_with_nothing_to_count(loss):
+    model, batch = mlp(), sequences(12, empty=range(6))
+    expected = unsplit(model, plain(loss), batch)
+    assert_matches(Accumulator(model, loss, grad_accum=4).backward(batch), model, expected)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ignored labels",
+        "class weights",
+        "label smoothing",
+        "masked mean",
+        "selected elements",
+        "declared",
+    ],
+)
+@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.usefixtures("counts_as")
+def test_nothing_to_count_gives_zeros(name, parts):
+    model = mlp()
+    report = Accumulator(model, LOSSES[name], grad_accum=parts).backward(
+        sequences(6, empty=range(6))
+    )
+    assert report.loss == 0
+    assert not gradient(model).any()
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+def test_nothing_to_count_keeps_the_penalty(parts):
+    model, batch = mlp(), sequences(6, empty=range(6))
+    expected = unsplit(model, lambda m, b: penalty(m), batch)
+    report = Accumulator(model, LOSSES["mean and penalty"], grad_accum=parts).backward(batch)
+    assert_matches(report, model, expected)
+
+
+@pytest.mark.parametrize("name", ["ignored labels", "masked mean", "different counts"])
+def test_a_real_nan_is_not_hidden(name):
+    model, batch = mlp(), sequences(9)
+    batch["x"][7] = math.nan
+    assert Accumulator(model, LOSSES[name], grad_accum=3).backward(batch).loss.isnan()
+    assert gradient(model).isnan().any()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["ignored labels", "masked mean", "sum over length", "sum and penalty", "stack of terms"],
+)
+def test_batches_of_one_sample_need_no_trial(name):
+    model, batch = mlp(), sequences(5)
+    expected = unsplit(model, LOSSES[name], batch)
+    report = Accumulator(model, LOSSES[name]).backward_all(
+        rows_of(batch, i, i + 1) for i in range(5)
+    )
+    assert_matches(report, model, expected)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_shapes_masks_splits_and_failures(seed):
+    chance = random.Random(seed)
+    torch.manual_seed(seed)
+    loss, samples = chance.choice(list(LOSSES.values())), chance.randint(6, 24)
+    empty = chance.sample(range(5, samples), chance.randint(0, samples - 5))
+    model, batch = mlp(), sequences(samples, chance.randint(2, 5), chance.random(), empty)
+    loss_value, expected = unsplit(model, plain(loss), batch)
+    earlier = chance.random() < 0.5
+    if earlier:
+        plain(loss)(model, batch).backward()
+    cap(chance.choice(list(model)), chance.randint(5, 9), chance.choice(["forward", "backward"]))
+    calls, unlucky = iter(range(10**6)), chance.randint(0, 12)
+    fail_in(
+        chance.choice(list(model)), lambda rows: next(calls) == unlucky and rows > 1, "backward"
+    )
+    accumulator = Accumulator(model, loss, grad_accum=chance.choice(["auto", NO_PROBE]))
+    cut = chance.randint(5, samples - 1)
+    if chance.random() < 0.5:
+        report = accumulator.backward(batch)
+    else:
+        report = accumulator.backward_all([rows_of(batch, 0, cut), rows_of(batch, cut, samples)])
+    assert_matches(report, model, (loss_value, expected * (1 + earlier)))
+
+
+def test_parts_of_two_two_and_one():
+    model = Toy()
+    report = Accumulator(model, toy_loss, grad_accum=3).backward(double([1, 2, 3, 4, 5]))
+    assert (report.loss.item(), model.w.grad.item()) == pytest.approx((3, 3), rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("losses", "mask", "expected"),
+    [
+        ([[4, 0, 0], [1, 1, 1]], [[1, 0, 0], [1, 1, 1]], 1.75),
+        ([[9, 9], [2, 4]], [[0, 0], [1, 1]], 3.0),
+        ([[1], [1], [2], [2]], [[1], [1], [3], [3]], 1.75),
+    ],
+)
+def test_tokens_weigh_the_same_in_every_row(losses, mask, expected):
+    model = Toy()
+    accumulator = Accumulator(model, lambda m, b: (m(b[0]) * b[1]).sum() / b[1].sum(), grad_accum=2)
+    report = accumulator.backward((double(losses), double(mask)))
+    assert (report.loss.item(), model.w.grad.item()) == pytest.approx(
+        (expected, expected), rel=1e-12
+    )
+
+
+def test_class_weights_in_halves():
+    def loss(model, batch):
+        log_likelihoods = -model(batch[0])[:, None].expand(-1, 2)
+        return F.nll_loss(log_likelihoods, batch[1], weight=double([1, 3]))
+
+    batch = (double([1, 1, 2, 2]), torch.tensor([0, 0, 1, 1]))
+    assert Accumulator(Toy(), loss, grad_accum=2).backward(batch).loss == 1.75
+
+
+def test_causal_labels_count_after_the_shift():
+    model = nn.Embedding(1, 10, _weight=torch.zeros(1, 10, dtype=torch.float64))
+
+    def loss(model, labels):
+        return F.cross_entropy(model(torch.zeros_like(labels))[:, :-1].mT, labels[:, 1:])
+
+    report = Accumulator(model, loss, grad_accum=2).backward(
+        torch.tensor([[5, 6, 7, 8], [-100, -100, 7, 8]])
+    )
+    assert report.loss.item() == pytest.approx(2.3026, abs=1e-4)
+    assert model.weight.grad[0, 5:9].tolist() == pytest.approx(
+        [0.1, 0.1 - 1 / 5, 0.1 - 2 / 5, 0.1 - 2 / 5]
+    )
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+def dice(model, b):
+    p = model(b["x"]).sigmoid()
+    return 1 - 2 * (p * b["t"]).sum() / (p.sum() + b["t"].sum())
+
+
+def pairs(b):
+    return b["x"][:, 0], b["x"][:, 1]
+
+
+INEXACT = {
+    "rmse": lambda m, b: squares(m, b).mean().sqrt(),
+    "dice": dice,
+    "custom node": lambda m, b: Opaque.apply(entropy(m, b)),
+    "in-batch negatives": lambda m, b: in_batch_negatives(m, pairs(b)),
+    "negatives with noise": lambda m, b: in_batch_negatives(
+        m, pairs({"x": b["x"] + torch.randn_like(b["x"])})
+    ),
+    "batch variance": lambda m, b: entropy(m, b) + m(b["x"]).var(0).mean(),
+    "normalised targets": lambda m, b: F.mse_loss(m(b["x"]), b["t"] - b["t"].mean(0)),
+}
+
+
+@pytest.mark.parametrize("loss", INEXACT.values(), ids=INEXACT)
+def test_what_cannot_be_exact_warns_once_with_the_cure(loss):
+    model, batch = mlp(between=[nn.Dropout()]), sequences(12)
+    Accumulator(model, loss).backward(batch)  # Unsplit, there is nothing to warn of.
+    accumulator = Accumulator(model, loss, grad_accum=3)
+    with pytest.warns(SplitWarning, match=r"Loss\(total, count\).*reduction=.*TwoStage") as caught:
+        accumulator.backward(batch)
+        accumulator.backward(batch)
+    assert len(caught) == 1
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.usefixtures("counts_as")
+def test_a_clamped_count_with_no_mask_to_check_it_warns():
+    def loss(model, batch):
+        return squares(model, batch).sum() / batch["mask"].sum().clamp(min=1)
+
+    accumulator, batch = Accumulator(mlp(), loss, grad_accum=3), sequences(9, empty=(6, 7, 8))
+    with pytest.warns(SplitWarning, match="clamped"):
+        for _ in range(50):
+            accumulator.backward(batch)
+
+
+def test_in_batch_negatives_warn_even_if_only_one_sample_fits():
+    model = mlp()
+    cap(model[0], 1)
+    with pytest.warns(SplitWarning, match="one class"):
+        Accumulator(model, in_batch_negatives).backward(pairs(sequences(4)))
+
+
+def test_a_divisor_that_no_trial_could_judge_warns():
+    batch = sequences(3)
+    with pytest.warns(SplitWarning, match="may or may not count"):
+        Accumulator(mlp(), LOSSES["sum over a constant"]).backward_all(
+            rows_of(batch, i, i + 1) for i in range(3)
+        )
+
+
+@pytest.mark.parametrize(("reduction", "reduce"), [("mean", torch.mean), ("sum", torch.sum)])
+def test_reduction_overrides_the_graph(reduction, reduce):
+    def loss(model, batch):
+        return Opaque.apply(reduce(squares(model, batch)))
+
+    model, batch = mlp(), sequences(7)
+    expected = unsplit(model, loss, batch)
+    accumulator = Accumulator(model, loss, grad_accum=3, reduction=reduction)
+    assert_matches(accumulator.backward(batch), model, expected)
+    assert (
+        relative_error(
+            accumulator.evaluate([rows_of(batch, 0, 2), rows_of(batch, 2, 7)]).loss, expected[0]
+        )
+        < 1e-9
+    )
+
+
+private = torch.Generator()
+RANDOM = {
+    "noise": lambda m, b: F.mse_loss(
+        m(b["x"] + torch.randn_like(b["x"])), torch.rand(b["t"].shape).double()
+    ),
+    "python": lambda m, b: squares(m, b | {"x": b["x"] * random.random()}).mean(),
+    "own generator": lambda m, b: (
+        squares(m, b | {"t": torch.poisson(b["t"] * 9, private)}).sum() / 7
+    ),
+    "random mask": lambda m, b: (
+        masked(m, c := b | {"mask": torch.bernoulli(b["t"][..., 0])}) / c["mask"].sum()
+    ),
+    "time steps": lambda m, b: squares(
+        m, b | {"t": b["t"] * torch.randint(0, 9, (len(b["t"]), 1, 1))}
+    ).mean(),
+    "shuffle": lambda m, b: squares(m, b | {"x": b["x"][:, torch.randperm(4)]}).mean(),
+}
+
+
+@pytest.mark.parametrize("loss", RANDOM.values(), ids=RANDOM)
+def test_a_random_loss_raises_no_false_alarm(loss):
+    model = mlp(between=[nn.Dropout()])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        Accumulator(model, loss, grad_accum=3).backward(sequences(12))
+    assert not caught
+
+
+def test_terms_with_proportional_counts_take_one_pass():
+    calls = []
+
+    def loss(model, batch):
+        calls.append(len(batch["x"]))
+        return squares(model, batch).mean() + model(batch["x"]).abs().mean() + penalty(model)
+
+    accumulator = Accumulator(mlp(), loss, grad_accum=3)
+    accumulator.backward(sequences(8))
+    calls.clear()
+    accumulator.backward(sequences(8))
+    assert calls == [3, 3, 2]
+
+
+def test_a_declared_loss_gets_no_trial_warning():
+    def loss(model, batch):
+        return Loss(in_batch_negatives(model, pairs(batch)) * len(batch["x"]), len(batch["x"]))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        Accumulator(mlp(), loss, grad_accum=2).backward(sequences(8))
+    assert not caught
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "name", ["ignored labels", "label smoothing", "mse", "masked mean, clamped", "sum", "declared"]
+)
+def test_the_host_never_reads_from_the_device(name, stream):
+    """A meta tensor has no value, so any synchronisation would raise."""
+    model = mlp().to("meta")
+    accumulator = Accumulator(model, LOSSES[name], grad_accum=3)
+    accumulator._training.rule.settled = True  # The trial reads values, once per run.
+    report = accumulator.backward_all([sequences(9)] * (1 + stream))
+    assert report.loss.is_meta
+    assert all(parameter.grad.is_meta for parameter in model.parameters())

@@ -1,0 +1,99 @@
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from autoaccum import Accumulator, TwoStage
+from tests.support import NO_PROBE, assert_matches, cap, gradient, mlp, relative_error, unsplit
+
+
+class Towers(nn.Module):
+    def __init__(self, between=(), hidden=8):
+        super().__init__()
+        self.tower = mlp(hidden=hidden, between=between)
+        self.temperature = nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
+
+
+def encode(model, batch):
+    return {"queries": model.tower(batch[0]), "keys": model.tower(batch[1]), "ids": batch[2]}
+
+
+def contrast(model, encoded):
+    scores = encoded["queries"] @ encoded["keys"].T * model.temperature
+    return F.cross_entropy(scores, encoded["ids"].argsort().argsort())
+
+
+CONTRASTIVE = TwoStage(encode, contrast)
+
+
+def pairs(samples):
+    return *torch.randn(2, samples, 4, dtype=torch.float64), torch.arange(samples)
+
+
+def test_four_equal_pairs_see_all_the_negatives():
+    batch = (*torch.ones(2, 4, 4, dtype=torch.float64), torch.arange(4))
+    report = Accumulator(Towers(), CONTRASTIVE, grad_accum=2).backward(batch)
+    assert report.loss.item() == pytest.approx(math.log(4))
+
+
+@pytest.mark.parametrize("parts", [1, 3, 11])
+def test_gives_the_unsplit_gradient_and_evaluation(parts):
+    model, batch = Towers(), pairs(11)
+    expected = unsplit(model, CONTRASTIVE, batch)
+    accumulator = Accumulator(model, CONTRASTIVE, grad_accum=parts)
+    assert_matches(accumulator.backward(batch), model, expected)
+    cap(model.tower[0], 4)
+    assert relative_error(accumulator.evaluate([batch, batch]).loss, expected[0]) < 1e-9
+
+
+@pytest.mark.parametrize("grad_accum", ["auto", NO_PROBE])
+def test_a_real_memory_limit(grad_accum):
+    model, batch = Towers(hidden=2048), pairs(100)
+    expected = unsplit(model, CONTRASTIVE, batch)
+    report = Accumulator(model, CONTRASTIVE, grad_accum=grad_accum, memory_limit="2MiB").backward(
+        batch
+    )
+    assert_matches(report, model, expected)
+    assert report.grad_accum > 2
+
+
+def test_the_replay_sees_the_same_dropout_and_updates_buffers_once():
+    model, batch = Towers([nn.BatchNorm1d(8), nn.Dropout()]), pairs(12)
+    reference = copy.deepcopy(model)
+    torch.manual_seed(1)
+    halves = [
+        encode(reference, [field[rows] for field in batch]) for rows in (slice(6), slice(6, 12))
+    ]
+    contrast(
+        reference, {key: torch.cat([half[key] for half in halves]) for key in halves[0]}
+    ).backward()
+    next_draw = torch.rand(())
+    cap(model.tower[0], 6, "backward")
+    torch.manual_seed(1)
+    with pytest.warns(match="BatchNorm"):
+        Accumulator(model, CONTRASTIVE).backward(batch)
+    assert relative_error(gradient(model), gradient(reference)) < 1e-9
+    assert all(map(torch.equal, model.buffers(), reference.buffers()))
+    assert torch.rand(()) == next_draw
+
+
+def test_dice_with_extra_outputs_under_autocast_and_a_scaler():
+    def dice(model, encoded):
+        p, t = encoded[0].float().sigmoid(), encoded[1]
+        return 1 - 2 * (p * t).sum() / (p.sum() + t.sum()), p
+
+    loss = TwoStage(lambda model, batch: (model(batch[0]), batch[1]), dice)
+    model, batch = mlp().float(), (torch.randn(9, 4), torch.rand(9, 3))
+    _, expected = unsplit(model, lambda m, b: loss(m, b)[0], batch)
+    scaler = torch.amp.GradScaler("cpu", init_scale=64)
+    report = Accumulator(model, loss, grad_accum=3, precision="bf16", scaler=scaler).backward(batch)
+    assert relative_error(gradient(model) / 64, expected) < 3e-2
+    assert report.outputs.shape == (9, 3)
+
+
+def test_a_stream_is_refused():
+    with pytest.raises(ValueError, match="one loader batch"):
+        Accumulator(Towers(), CONTRASTIVE).backward_all([pairs(2), pairs(2)])
