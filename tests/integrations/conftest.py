@@ -1,0 +1,15 @@
+import os
+import sys
+from unittest import mock
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate keeps its settings for the life of the process, partly in the environment."""
+    with mock.patch.dict(os.environ):
+        yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()

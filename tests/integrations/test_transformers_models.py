@@ -1,0 +1,178 @@
+import copy
+import logging
+
+import pytest
+import torch
+
+from autoaccum import Accumulator
+from tests.integrations.support import (
+    FLOAT32,
+    build,
+    own_loss,
+    padded,
+    peak_of,
+    text,
+    tight_limit,
+)
+from tests.support import NO_PROBE, assert_matches, relative_error, unsplit
+
+transformers = pytest.importorskip("transformers")
+
+
+def masked():
+    batch = text()
+    batch["labels"][torch.rand(batch["labels"].shape) > 0.3] = -100
+    batch["labels"][:6] = -100  # A whole micro-batch with nothing to count.
+    return batch
+
+
+def answers():
+    starts, ends = torch.randint(3, (2, 12))
+    # An answer past the end is ignored, so the two halves of the loss count different samples.
+    starts[0] = ends[7:] = 99
+    return padded() | {"start_positions": starts, "end_positions": ends}
+
+
+def translations():
+    return padded() | {"labels": text(length=9)["labels"]}
+
+
+def labelled(labels):
+    return lambda: padded() | {"labels": labels()}
+
+
+def tagged():
+    batch = text()
+    return batch | {"labels": batch["labels"].clamp(max=1)}
+
+
+def choices():
+    batch = {name: rows.view(12, 2, -1) for name, rows in padded(24).items()}
+    return batch | {"labels": torch.randint(2, (12,))}
+
+
+def images(samples=12):
+    pixels = torch.randn(samples, 3, 24, 24, dtype=torch.float64)
+    return {"pixel_values": pixels, "labels": torch.randint(2, (samples,))}
+
+
+VIT = {"image_size": 24, "patch_size": 4}
+CLASSIFIER = "BertForSequenceClassification"
+TASKS = {
+    "gpt2": ("GPT2LMHeadModel", {}, text),
+    "llama": ("LlamaForCausalLM", {}, text),
+    "masked": ("BertForMaskedLM", {}, masked),
+    "answers": ("BertForQuestionAnswering", {}, answers),
+    "seq2seq": ("T5ForConditionalGeneration", {}, translations),
+    "classes": (CLASSIFIER, {}, labelled(lambda: torch.randint(2, (12,)))),
+    "multi-label": (CLASSIFIER, {}, labelled(lambda: torch.rand(12, 2).round().double())),
+    "regression": (CLASSIFIER, {"num_labels": 1}, labelled(lambda: torch.randn(12).double())),
+    "tags": ("BertForTokenClassification", {}, tagged),
+    "choices": ("BertForMultipleChoice", {}, choices),
+    "images": ("ViTForImageClassification", VIT, images),
+}
+MAIN_TASKS = ["gpt2", "llama", "masked", "answers", "seq2seq", "classes", "images"]
+
+
+def task(name, dropout=0.0):
+    kind, settings, make_batch = TASKS[name]
+    return build(kind, dropout, **settings), transformers.BatchEncoding(make_batch())
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_a_models_own_loss_gives_the_unsplit_gradient(name):
+    model, batch = task(name)
+    expected = unsplit(model, own_loss, batch)
+    limit = tight_limit(model, batch)
+    report = Accumulator(model, grad_accum=NO_PROBE, memory_limit=limit).backward(batch)
+    assert report.retries > 0
+    assert_matches(
+        report, model, expected, FLOAT32 if name in ("gpt2", "llama", "seq2seq") else 1e-9
+    )
+
+
+@pytest.mark.parametrize("name", MAIN_TASKS)
+def test_dropout_raises_no_false_alarm(name, recwarn):
+    model, batch = task(name, dropout=0.3)
+    model.float()
+    batch = {key: rows.float() if rows.is_floating_point() else rows for key, rows in batch.items()}
+    report = Accumulator(model, memory_limit=tight_limit(model, batch)).backward(batch)
+    assert report.grad_accum > 1
+    assert report.loss.isfinite()
+    assert not [warning for warning in recwarn if "Split" in warning.category.__name__]
+
+
+@pytest.mark.parametrize("name", MAIN_TASKS)
+def test_evaluation_gives_the_loss_of_all_batches_as_one(name):
+    model, batch = task(name, dropout=0.3)
+    expected = own_loss(copy.deepcopy(model).eval(), batch).detach()
+    limit = int(0.6 * peak_of(model, torch.no_grad()(lambda model: model.eval()(**batch))))
+    batches = [
+        {key: rows[cut] for key, rows in batch.items()} for cut in (slice(10), slice(10, 12))
+    ]
+    report = Accumulator(model, memory_limit=limit).evaluate(batches)
+    assert report.grad_accum > 1
+    assert relative_error(report.loss, expected) <= FLOAT32
+    assert model.training
+
+
+@pytest.mark.parametrize("name", MAIN_TASKS)
+def test_predictions_come_whole_and_in_order(name):
+    model, batch = task(name, dropout=0.3)
+    expected = copy.deepcopy(model).eval()(**batch)
+    limit = int(0.6 * peak_of(model, torch.no_grad()(lambda model: model.eval()(**batch))))
+    outputs = Accumulator(model, memory_limit=limit).predict([batch])
+    assert type(outputs) is type(expected)
+    field = "end_logits" if name == "answers" else "logits"
+    torch.testing.assert_close(outputs[field], expected[field])
+
+
+def test_generation_can_be_the_prediction():
+    model, batch = build("GPT2LMHeadModel"), {"input_ids": torch.randint(2, 40, (12, 24))}
+
+    def generate(model, batch):
+        return model.generate(**batch, min_new_tokens=3, max_new_tokens=3)
+
+    expected = generate(copy.deepcopy(model).eval(), batch)
+    limit = int(0.6 * peak_of(model, lambda model: generate(model.eval(), batch)))
+    assert torch.equal(Accumulator(model, memory_limit=limit).predict([batch], generate), expected)
+
+
+def test_batches_padded_to_different_lengths_make_one_update():
+    model, short, long = build("GPT2LMHeadModel"), text(4, 8), text(12, 24)
+    pad = torch.nn.functional.pad
+    whole = {
+        key: torch.cat([pad(short[key], (0, 16), value=-100 * (key == "labels")), long[key]])
+        for key in long
+    }
+    expected = unsplit(model, own_loss, whole)
+    report = Accumulator(model, memory_limit=tight_limit(model, long)).backward_all([short, long])
+    assert report.grad_accum > 1
+    assert_matches(report, model, expected, FLOAT32)
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "masked", "seq2seq", "images"])
+def test_activations_are_recomputed_when_one_sample_does_not_fit(name, samples, caplog):
+    kind, settings, _ = TASKS[name]
+    model = build(kind, layers=4, **settings)
+    batch = images(2) if name == "images" else {k: v[1:] for k, v in text(3, 64).items()}
+    batch = {key: rows[-samples:] for key, rows in batch.items()}
+    expected, caches = unsplit(model, own_loss, batch), getattr(model.config, "use_cache", None)
+    limit = tight_limit(model, {key: rows[-1:] for key, rows in batch.items()}, share=0.85)
+    with caplog.at_level(logging.INFO, "autoaccum"):
+        report = Accumulator(model, memory_limit=limit).backward(batch)
+    assert "recomput" in caplog.text
+    assert_matches(report, model, expected, FLOAT32)
+    assert getattr(model.config, "use_cache", None) == caches
+
+
+def test_recomputation_replays_the_same_dropout():
+    model, batch = build("GPT2LMHeadModel", 0.3, layers=4), text(2, 64)
+    batch = {key: rows[1:] for key, rows in batch.items()}
+    with torch.random.fork_rng():
+        expected = unsplit(model, own_loss, batch)
+    limit = tight_limit(model, batch, share=0.7)
+    report = Accumulator(model, grad_accum=NO_PROBE, memory_limit=limit).backward(batch)
+    assert report.retries == 1
+    assert_matches(report, model, expected, FLOAT32)

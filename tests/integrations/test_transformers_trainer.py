@@ -1,0 +1,144 @@
+import copy
+
+import pytest
+import torch
+
+from tests.integrations.loops import logged_losses, training_arguments
+from tests.integrations.support import (
+    FLOAT32,
+    batches_of,
+    build,
+    own_loss,
+    samples_of,
+    spy_on_sizes,
+    text,
+    tight_limit,
+    trained,
+)
+from tests.support import NO_PROBE, relative_error, weights
+
+accelerate = pytest.importorskip("accelerate")
+transformers = pytest.importorskip("transformers")
+AutoAccumTrainer = pytest.importorskip("autoaccum.integrations.transformers").AutoAccumTrainer
+
+
+def limited(model, args, data, kind=AutoAccumTrainer, share=0.6, grad_accum="auto", **keywords):
+    batch = batches_of(data, args.per_device_train_batch_size)[0]
+    options = {"memory_limit": tight_limit(model, batch, share=share), "grad_accum": grad_accum}
+    return kind(model, args, train_dataset=samples_of(data), accumulator_kwargs=options, **keywords)
+
+
+def check(trainer, expected, tolerance):
+    before, sizes = weights(trainer.model), spy_on_sizes(trainer.model)
+    logged = logged_losses(trainer)
+    assert max(sizes) < trainer.args.per_device_train_batch_size
+    assert relative_error(weights(trainer.model) - before, expected[0]) <= tolerance
+    assert logged == pytest.approx(expected[1], rel=max(tolerance, 1e-6))  # It logs in float32.
+
+
+@pytest.mark.parametrize("joined", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("LlamaForCausalLM", FLOAT32), ("BertForMaskedLM", 1e-9)]
+)
+def test_the_trainer_gets_the_unsplit_update_and_loss(name, tolerance, joined, tmp_path):
+    model, data = build(name), text(28)
+    expected = trained(model, batches_of(data, 12 * joined), clip=0.5)
+    args = training_arguments(tmp_path, 12, gradient_accumulation_steps=joined, max_grad_norm=0.5)
+    across_ranks = args.average_tokens_across_devices
+    check(limited(model, args, data, grad_accum=NO_PROBE), expected, tolerance)
+    assert args.average_tokens_across_devices == across_ranks
+
+
+def per_token(outputs, labels, num_items_in_batch):
+    logits, labels = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
+
+
+@pytest.mark.parametrize(
+    ("settings", "keywords"),
+    [({}, {}), ({"label_smoothing_factor": 0.2}, {}), ({}, {"compute_loss_func": per_token})],
+    ids=["num_items_in_batch", "label_smoothing_factor", "compute_loss_func"],
+)
+def test_the_trainers_losses_match_its_own_unsplit_run(settings, keywords, tmp_path):
+    model, data = build("GPT2LMHeadModel"), text(24)
+    data["labels"][:6] = -100
+    args = training_arguments(tmp_path, 12, **settings)
+    stock = transformers.Trainer(
+        copy.deepcopy(model), args, train_dataset=samples_of(data), **keywords
+    )
+    losses = logged_losses(stock)
+    expected = weights(stock.model) - weights(model), losses
+    check(limited(model, args, data, **keywords), expected, FLOAT32)
+
+
+def test_it_combines_with_another_trainer_and_its_compute_loss(tmp_path):
+    class Doubled(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return 2 * super().compute_loss(*args, **kwargs)
+
+    class Both(AutoAccumTrainer, Doubled):
+        pass
+
+    model, data = build("LlamaForCausalLM"), text()
+    expected = trained(model, [data], lambda model, batch: 2 * own_loss(model, batch))
+    check(limited(model, training_arguments(tmp_path, 12), data, Both), expected, FLOAT32)
+
+
+def test_the_trainers_bf16_applies_to_every_micro_batch(tmp_path):
+    model, data = build("LlamaForCausalLM").float(), text()
+    expected = trained(model, [data], autocast=torch.bfloat16)
+    args = training_arguments(tmp_path, 12, bf16=True)
+    check(limited(model, args, data, share=0.4), expected, 2e-2)
+
+
+def test_the_trainers_scaler_is_applied_once(tmp_path):
+    model, data = build("LlamaForCausalLM").float(), text()
+    expected = trained(model, [data], clip=100.0, autocast=torch.float16)
+    args = training_arguments(tmp_path, 12, fp16=True, max_grad_norm=100.0)
+    trainer = limited(model, args, data, share=0.4, grad_accum=NO_PROBE)
+    # Accelerate turns fp16 on for accelerators only.
+    trainer.accelerator.native_amp = True
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+    check(trainer, expected, 5e-3)
+
+
+def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path):
+    model, data = build("LlamaForCausalLM"), text(32)
+    settings = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    args = training_arguments(tmp_path, 8, **settings)
+    unbroken, resumed = (limited(copy.deepcopy(model), args, data) for _ in range(2))
+    unbroken.train()
+    resumed.train(str(tmp_path / "checkpoint-1"))
+    updates = (weights(trainer.model) - weights(model) for trainer in (resumed, unbroken))
+    assert relative_error(*updates) <= FLOAT32
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"auto_find_batch_size": True}, "auto_find_batch_size"),
+        ({"optim": "lomo"}, "during backward"),
+        ({"optim": "galore_adamw_layerwise"}, "during backward"),
+    ],
+)
+def test_unsafe_settings_are_refused_by_name(settings, named, tmp_path):
+    with pytest.raises(ValueError, match=named):
+        AutoAccumTrainer(build("LlamaForCausalLM"), training_arguments(tmp_path, 4, **settings))
+
+
+def test_data_parallel_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    with pytest.raises(ValueError, match="torchrun"):
+        AutoAccumTrainer(build("LlamaForCausalLM"), training_arguments(tmp_path, 4))
+
+
+def test_a_backend_with_its_own_backward_is_refused(tmp_path, monkeypatch):
+    backend = accelerate.DistributedType.MEGATRON_LM
+    monkeypatch.setattr(accelerate.Accelerator, "distributed_type", backend)
+    with pytest.raises(ValueError, match="MEGATRON_LM"):
+        AutoAccumTrainer(build("LlamaForCausalLM"), training_arguments(tmp_path, 4))
+
+
+def test_a_keyword_that_the_trainer_owns_says_where_to_set_it():
+    with pytest.raises(ValueError, match="TrainingArguments"):
+        AutoAccumTrainer(accumulator_kwargs={"precision": "bf16"})
