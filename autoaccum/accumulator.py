@@ -1,7 +1,8 @@
 """The Accumulator, and the one retry loop behind training, evaluation and prediction."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from autoaccum.reports import StepReport
 from autoaccum.step.attempts import Search, attempt
 from autoaccum.step.backward import OneBatch, Stream, Training
 from autoaccum.step.batches import Batch, SplitBatch
-from autoaccum.step.inference import Inference, default_prediction
+from autoaccum.step.inference import Function, Inference, default_prediction
 from autoaccum.step.job import Job
 from autoaccum.step.modes import eval_mode, with_gradients
 from autoaccum.step.objective import ComputeLoss, DefaultLoss, Objective, choose_loss
@@ -39,7 +40,7 @@ def _run_batch(job: Job, batch: Batch | None, before: Snapshot) -> _Effort:
     while True:
         plan = space.ranks.agree_on(plan)
         job.prepare(batch, plan, before)
-        failure = attempt(lambda: job.try_plan(batch, plan), space.peers, job.planner.retries)  # noqa: B023
+        failure = attempt(partial(job.try_plan, batch, plan), space.peers, job.planner.retries)
         if failure is None:
             break
         space.ranks.reset()
@@ -154,11 +155,15 @@ class Accumulator:
             job = kind(self._evaluation, self._planners[1], several, on_outputs)
             return self._report(job, batches, several)
 
-    def predict(self, batches: Iterable[Any], function: Callable[..., Any] | None = None) -> Any:
-        """`function(model, micro_batch)` over all `batches`, in eval mode and without gradients.
+    def predict(self, batch: Any, function: Function | None = None) -> Any:
+        """`function(model, micro_batch)` over a batch, in eval mode and without gradients.
 
         The outputs come joined, in order, on the CPU. The default function is the model itself.
         """
+        return self.predict_all((batch,), function)
+
+    def predict_all(self, batches: Iterable[Any], function: Function | None = None) -> Any:
+        """Like `predict`, for any iterable of batches."""
         with self._space.alone() as space, space.peers.sharing_errors(), eval_mode(space.model):
             several = self._begin(batches, interlude=True)
             job = Inference(space, self._planners[2], function or default_prediction)
@@ -188,6 +193,8 @@ class Accumulator:
 
     def _begin(self, batches: Iterable[Any], interlude: bool = False) -> bool:
         """Whether any rank may have more than one batch."""
+        if not isinstance(batches, tuple) and isinstance(batches, torch.Tensor | Mapping):
+            raise TypeError("This is one batch where batches are expected. Put it in a list.")
         if self._space.refresh():
             self._start_planning()
         if interlude:

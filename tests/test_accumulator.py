@@ -337,9 +337,12 @@ def test_a_retry_under_the_users_autocast_reaches_every_weight():
 def test_predictions_come_in_order_after_a_real_oom():
     model, batches = mlp(hidden=512, between=[nn.Dropout()]), [classification(n) for n in (500, 3)]
     accumulator = Accumulator(model, grad_accum=NO_PROBE, memory_limit="500KiB")
-    outputs = accumulator.predict(batches)
-    named = accumulator.predict(batches, lambda m, b: {"label": b[1], "text": b[1].tolist()})
+    outputs = accumulator.predict_all(batches)
+    named = accumulator.predict_all(batches, lambda m, b: {"label": b[1], "text": b[1].tolist()})
     assert model.training
+    assert torch.equal(accumulator.predict(batches[1][0]), outputs[-3:])
+    with pytest.raises(TypeError, match="Put it in a list"):
+        accumulator.predict_all(batches[0][0])
     assert relative_error(outputs, model.eval()(torch.cat([x for x, _ in batches]))) < 1e-12
     assert named["text"] == named["label"].tolist() == torch.cat([y for _, y in batches]).tolist()
 

@@ -1,12 +1,12 @@
 """Measures what a micro-batch costs, from trials of two and three units."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 
-from autoaccum.memory.tracker import Tracker, bytes_of
+from autoaccum.memory.tracker import Moment, Tracker, bytes_of
 
 # (fixed bytes, bytes per unit) at each moment of a micro-batch that could be its peak.
 Cost = list[tuple[float, float]]
@@ -30,16 +30,30 @@ def measure(run: Callable[[int], None], units: int, device_type: str, room: floa
             meter.timeline = []
             run(size)
             timelines.append(meter.timeline)
-    if len(timelines[0]) != len(timelines[1]):  # A loop over samples: only the peaks compare.
-        timelines = [[max(timeline)] for timeline in timelines]
     # Each moment is extended on its own: with few samples the peak is at the gradients, late in
     # backward, and says nothing about the activations' peak of a large micro-batch.
-    lines = {(low - small * (high - low), high - low) for low, high in zip(*timelines, strict=True)}
+    lines = {(low - small * (high - low), high - low) for low, high in _same_moments(*timelines)}
     cost: Cost = []
     for fixed, per_unit in sorted(lines, reverse=True):
         if not cost or per_unit > cost[-1][1]:
             cost.append((fixed, per_unit))
     return cost
+
+
+def _same_moments(first: list[Moment], second: list[Moment]) -> Iterator[tuple[int, int]]:
+    """The live bytes at the moments that both runs have, which may not be all: a model can loop
+    over samples, or skip a mask when there is no padding."""
+    for direction in (iter, reversed):
+        for one, other in zip(direction(first), direction(second), strict=False):
+            if one.operator is not other.operator:
+                break
+            yield one.live, other.live
+    for in_forward in (True, False):
+        low, high = (
+            max((moment.live for moment in run if moment.in_forward == in_forward), default=0)
+            for run in (first, second)
+        )
+        yield low, high
 
 
 def units_within(cost: Cost, room: float) -> float:

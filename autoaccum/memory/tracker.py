@@ -5,7 +5,7 @@ import functools
 import math
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,12 @@ from torch.utils import _python_dispatch
 from autoaccum.memory.sizes import format_size
 
 _ITEM = torch.ops.aten._local_scalar_dense.default
+
+
+class Moment(NamedTuple):
+    operator: Any
+    in_forward: bool
+    live: int
 
 
 class _Block(weakref.ref):
@@ -52,7 +58,7 @@ class Tracker(_python_dispatch.TorchDispatchMode):
         self.limit = limit
         self.live = 0
         self.peak = 0
-        self.timeline: list[int] | None = None
+        self.timeline: list[Moment] | None = None
         self._on_device = f"is_{device_type}"
         self._blocks: dict[int, _Block] = {}
 
@@ -85,7 +91,7 @@ class Tracker(_python_dispatch.TorchDispatchMode):
             if self.live > self.peak:
                 self.peak = self.live
             if self.timeline is not None:
-                self.timeline.append(self.live)
+                self.timeline.append(Moment(func, torch.is_grad_enabled(), self.live))
         return result
 
     def _count(self, tensor: Tensor) -> None:

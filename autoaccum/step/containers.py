@@ -81,9 +81,10 @@ def moved(value: Any, device: torch.device, duplicate: bool = False) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            if leaf.device == device and not duplicate:
+            copied = duplicate or leaf.is_inference()  # Autograd cannot save an inference tensor.
+            if leaf.device == device and not copied:
                 return leaf
-            return leaf.to(device, non_blocking=device.type == "cuda", copy=duplicate)
+            return leaf.to(device, non_blocking=device.type == "cuda", copy=copied)
         if isinstance(leaf, np.ndarray):
             return leaf.copy()  # Unlike a tensor, it would not show a change in place.
         if hasattr(leaf, "to") and not isinstance(leaf, nn.Module):

@@ -255,11 +255,14 @@ class Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.values: dict[Any, Number] = {}
+        self.dtypes: set[torch.dtype] = set()  # A model may autocast inside its own forward.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if torch.compiler.is_compiling() or not isinstance(result, Tensor):
             return result
-        if result.grad_fn is not None and result.numel() == 1:
-            self.values[result.grad_fn] = as_number(result)
+        if result.grad_fn is not None:
+            self.dtypes.add(result.dtype)
+            if result.numel() == 1:
+                self.values[result.grad_fn] = as_number(result)
         return result

@@ -13,6 +13,8 @@ from autoaccum.step.containers import joined, on_host
 from autoaccum.step.job import Job
 from autoaccum.step.workspace import Piece, Workspace
 
+Function = Callable[[Any, Any], Any]
+
 
 def default_prediction(model: nn.Module, batch: Any) -> Any:
     if not isinstance(batch, Mapping):
@@ -25,7 +27,7 @@ def default_prediction(model: nn.Module, batch: Any) -> Any:
 
 
 class Inference(Job):
-    def __init__(self, space: Workspace, planner: Planner, function: Callable[..., Any]) -> None:
+    def __init__(self, space: Workspace, planner: Planner, function: Function) -> None:
         super().__init__(space, planner)
         self._function = function
         self._outputs: list[tuple[Any, int]] = []

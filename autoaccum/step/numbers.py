@@ -11,19 +11,23 @@ from torch import Tensor
 Number = float | Tensor
 
 
+def _widest(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_mps else torch.float64
+
+
 def as_number(value: Number) -> Number:
     if not isinstance(value, Tensor):
         return float(value)
     if value.is_cpu:
         return float(value.item())
-    return (
-        value.detach().reshape(()).to(torch.float32 if value.is_mps else torch.float64, copy=True)
-    )
+    return value.detach().reshape(()).to(_widest(value), copy=True)
 
 
 def where(condition: bool | Tensor, value: Number, otherwise: Number) -> Number:
     if not isinstance(condition, Tensor):
         return value if condition else otherwise
+    if not isinstance(value, Tensor) and not isinstance(otherwise, Tensor):
+        value = torch.full_like(condition, value, dtype=_widest(condition))
     return torch.where(condition, value, otherwise)
 
 

@@ -105,6 +105,7 @@ class Objective:
         self._several_terms = True
         self._unsure: Number = 0.0
         self._unread_steps = 0
+        self._dtypes_seen: set[torch.dtype | None] = set()
 
     def ledger(self) -> Ledger:
         return Ledger(self.rule.epsilons)
@@ -198,6 +199,7 @@ class Objective:
                     loss, _ = self.call(piece)
                 if not isinstance(loss, Tensor):
                     return Verdict(Rule())
+                self._dtypes_seen |= recorder.dtypes
                 runs.append(Run(loss, piece.samples, recorder.values))
         # The repeat shows generators of the user's own, which we cannot see.
         repeatable = torch.allclose(runs[0].loss, runs[1].loss, 1e-6, 0, equal_nan=True)
@@ -207,7 +209,8 @@ class Objective:
     def tolerance(self) -> float:
         """The relative difference that rounding alone can make."""
         space = self.space
-        dtypes = {self.dtype, space.autocast_dtype, *(p.dtype for p in space.parameters)}
+        dtypes = self._dtypes_seen | {self.dtype, space.autocast_dtype}
+        dtypes |= {parameter.dtype for parameter in space.parameters}
         if dtypes & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(space.device.type):
             return 3e-2
         if torch.float32 in dtypes:

@@ -1,0 +1,46 @@
+"""The manual's code runs, its links lead somewhere, and it teaches every public name."""
+
+import logging
+import re
+from pathlib import Path
+
+import pytest
+
+import autoaccum
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    try:
+        for block in code_of(page):
+            exec(compile(block, page.name, "exec"), namespace)
+    finally:
+        logging.getLogger("autoaccum").setLevel(logging.NOTSET)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), anchor
+
+
+def test_every_public_name_is_taught():
+    text = (ROOT / "docs/interface.md").read_text()
+    assert [name for name in autoaccum.__all__ if not re.search(rf"\b{name}\b", text)] == []
