@@ -101,7 +101,9 @@ class Objective:
         self.compute_loss = compute_loss
         self.rule = Rule(reduction=reduction, settled=reduction is not None)
         self.counts_first = False  # Whether the last step's terms needed different weights.
-        self.dtype = torch.get_default_dtype()
+        # The loss's, once it has been seen. A rank without data never sees it.
+        doubles = any(parameter.dtype is torch.float64 for parameter in space.parameters)
+        self.dtype = torch.float64 if doubles else torch.get_default_dtype()
         self._several_terms = True
         self._unsure: Number = 0.0
         self._unread_steps = 0

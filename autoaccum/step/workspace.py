@@ -69,6 +69,7 @@ class Workspace:
 
     def refresh(self) -> bool:
         """Takes in changes to the model since the last step. True if it moved to a new device."""
+        self.ranks.reset()  # After a forward pass alone, FSDP2 shows other parameters.
         if has_moved := (device := self._look()) != self.device:
             self._settle_on(device)
         return has_moved
