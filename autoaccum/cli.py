@@ -11,6 +11,8 @@ def _at_least(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        if int(text) >= 2**63:
+            raise argparse.ArgumentTypeError(f"{text} is too large")
         return int(text)
 
     return parse
@@ -29,13 +31,15 @@ def _duration(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
 
-def _memory_limit(text: str) -> int | float | str | None:
+def _memory_limit(text: str) -> float | str | None:
     if text.lower() == "none":
         return None
     try:
-        return int(text) if text.isdecimal() else float(text)
+        number = float(text)
     except ValueError:
         return text
+    # A bare 512 is hardly meant as bytes. As text, it is refused with a list of the forms.
+    return number if number <= 1 or number >= 2**20 else text
 
 
 def _default(name: str) -> str:

@@ -22,7 +22,7 @@ class Settings:
     learning_rate: float = 0.1
     seed: int = 42
     device: str = "auto"
-    memory_limit: str | int | float | None = None
+    memory_limit: str | float | None = None
     probe: bool = True
 
 
