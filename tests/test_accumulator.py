@@ -172,6 +172,16 @@ def test_parameters_outside_the_model_follow_the_same_contract():
     assert relative_error(x.grad, expected[1]) < 1e-9
 
 
+def test_an_input_that_starts_to_need_gradients_gets_the_right_ones():
+    accumulator, x = (
+        Accumulator(Toy(), lambda m, x: m(x)[x > 1].mean(), grad_accum=2),
+        numbers(1, 6),
+    )
+    accumulator.backward(x)
+    accumulator.backward(x.requires_grad_())
+    assert x.grad.tolist() == pytest.approx([0] + [1 / 5] * 5)
+
+
 def test_unused_frozen_and_sparse_parameters():
     model = nn.ModuleDict(
         {"rows": nn.Embedding(9, 3, sparse=True), "unused": nn.Linear(1, 1)}

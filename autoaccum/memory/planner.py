@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 
 from autoaccum.memory.devices import Memory
 from autoaccum.memory.policy import Plan, Policy, Shape, ceil_div
-from autoaccum.memory.probe import Cost, Costs
+from autoaccum.memory.probe import AMPLE, Cost, Costs
 from autoaccum.memory.sizes import format_size
 
 logger = logging.getLogger("autoaccum")
@@ -89,6 +89,9 @@ class Planner:
         self._costs = Costs()
         self._room: float | None = None
         self._batches = 0
+        # The least split for the latest shape, which holds until the free memory matters.
+        self._shape: Shape | None = None
+        self._fewest, self._is_tight = 1, False
         self._flushes: int | None = None
         self._flushed_before = False
 
@@ -103,12 +106,13 @@ class Planner:
         self, shape: Shape, reserve: Callable[[], int], trial: Callable[[float], Cost | None] | None
     ) -> Plan:
         """The first attempt at a batch. `trial(room)` measures it, and gives None if that fails."""
-        fewest = min(self.required_parts(shape.units), shape.units)
-        if not isinstance(self.setting, Auto):
-            return Plan(fewest)
-        if self.setting.probe and trial is not None:
-            fewest = max(fewest, self._probed_parts(self.setting, shape, reserve, trial))
-        return self._policy.plan(shape, fewest)
+        if shape != self._shape or (self._is_tight and self._batches % _READ_EVERY == 0):
+            self._fewest = min(self.required_parts(shape.units), shape.units)
+            if isinstance(self.setting, Auto) and self.setting.probe and trial is not None:
+                probed = self._probed_parts(shape, self.setting.headroom, reserve, trial)
+                self._fewest = max(self._fewest, probed)
+            self._shape = shape
+        return self._policy.plan(shape, self._fewest) if self.retries else Plan(self._fewest)
 
     def record(self, shape: Shape, plan: Plan, failed: Plan | None, flushes: int) -> None:
         """Learns from a batch that ran at `plan`, after last running out of memory at `failed`."""
@@ -145,11 +149,12 @@ class Planner:
         if math.isclose(state["capacity"] or 0, self._memory.capacity() or 0, rel_tol=0.01):
             self._policy, self._costs = Policy(**state["policy"]), Costs(**state["costs"])
             self._room, self._batches = state["room"], state["batches"]
+            self._shape = None
 
     def _probed_parts(
         self,
-        setting: Auto,
         shape: Shape,
+        headroom: float,
         reserve: Callable[[], int],
         trial: Callable[[float], Cost | None],
     ) -> int:
@@ -159,25 +164,24 @@ class Planner:
                 self._room = room
         if self._room is None:
             return 1
-        parts = self._parts_in_room(shape, self._room, setting.headroom)
-        in_doubt = parts > 1 or not self._costs.by_size
-        if in_doubt and shape.units >= _FEWEST_TO_PROBE and not self._costs.covers(shape.size):
-            first = not self._costs.by_size
-            if (cost := trial(self._room)) is None:
-                self._costs.failed_from = shape.size
-                return parts
-            self._costs.by_size[shape.size] = cost
-            parts = self._parts_in_room(shape, self._room, setting.headroom)
-            logger.log(
-                logging.INFO if first else logging.DEBUG,
-                "Probe: %s free, about %s a sample: starting at %s %d",
-                format_size(max(self._room, 0)),
-                format_size(cost[-1][1] / self._unit),
-                self.name,
-                parts,
-            )
-        return parts
-
-    def _parts_in_room(self, shape: Shape, room: float, headroom: float) -> int:
-        capacity = self._costs.capacity(shape.size, room) * (1 - headroom)
+        costs, first = self._costs, not self._costs.by_size
+        capacity = costs.capacity(shape.size, self._room) * (1 - headroom)
+        if capacity < shape.units:
+            costs.forget_rough()
+        wanted = (first or capacity < shape.units) and shape.units >= _FEWEST_TO_PROBE
+        if wanted and not costs.covers(shape.size):
+            cost = trial(self._room)
+            costs.note(shape, cost, self._room)
+            capacity = costs.capacity(shape.size, self._room) * (1 - headroom)
+            if cost:
+                logger.log(
+                    logging.INFO if first else logging.DEBUG,
+                    "Probe: %s free, %s %s a sample: starting at %s %d",
+                    format_size(max(self._room, 0)),
+                    "at most" if shape.size in costs.rough else "about",
+                    format_size(cost[-1][1] / self._unit),
+                    self.name,
+                    parts_for(shape.units, capacity, self._unit),
+                )
+        self._is_tight = capacity < AMPLE * shape.units
         return parts_for(shape.units, capacity, self._unit)

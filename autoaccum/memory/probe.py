@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 import torch
 
+from autoaccum.memory.policy import Shape
 from autoaccum.memory.tracker import Moment, Tracker, bytes_of
 
 # (fixed bytes, bytes per unit) at each moment of a micro-batch that could be its peak.
 Cost = list[tuple[float, float]]
 
-_AMPLE = 4  # So that a rough bound still holds when memory shrinks or batches grow.
+AMPLE = 4  # So that a rough bound still holds when memory shrinks or batches grow.
 _NEAR = 1.1  # Sizes this close to a measured one are extrapolated from it.
 _BRACKET = 2.5  # Sizes between two measured ones this close are interpolated.
 
@@ -24,7 +25,7 @@ def measure(run: Callable[[int], None], units: int, device_type: str, room: floa
     with meter:
         run(small)  # Also makes the gradients, which all micro-batches but the first find there.
         bound = [(float(meter.live), meter.peak / small)]
-        if units_within(bound, room) >= _AMPLE * units:
+        if units_within(bound, room) >= AMPLE * units:
             return bound
         for size in (small, small + 1):
             meter.timeline = []
@@ -67,6 +68,19 @@ class Costs:
 
     by_size: dict[float, Cost] = field(default_factory=dict)
     failed_from: float = math.inf
+    rough: list[float] = field(default_factory=list)  # The sizes that may have only a bound.
+
+    def note(self, shape: Shape, cost: Cost | None, room: float) -> None:
+        if cost is None:
+            self.failed_from = shape.size
+            return
+        self.by_size[shape.size] = cost
+        if units_within(cost, room) >= AMPLE * shape.units:
+            self.rough.append(shape.size)
+
+    def forget_rough(self) -> None:
+        while self.rough:
+            del self.by_size[self.rough.pop()]
 
     def covers(self, size: float) -> bool:
         """Whether a trial at `size` would add little, or is known to fail."""

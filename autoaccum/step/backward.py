@@ -1,7 +1,8 @@
 """The training jobs: each weights micro-batches so that their gradients add up to the batch's."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from autoaccum.step.ledger import Ledger
 from autoaccum.step.numbers import Number, at_least, ratio, where
 from autoaccum.step.objective import Objective
 from autoaccum.step.scoring import Scoring
+from autoaccum.step.snapshot import Snapshot
 from autoaccum.step.terms import Key, Returned, Term
 from autoaccum.step.workspace import Piece
 
@@ -31,41 +33,48 @@ class Training(Scoring):
     def __init__(self, objective: Objective, planner: Planner, scaler: Any, stream: bool) -> None:
         super().__init__(objective, planner, stream)
         self.space.ranks.protect_gradients()
-        self.gradients = Gradients(p for p in self.space.parameters if p.requires_grad)
+        self.gradients = Gradients([p for p in self.space.parameters if p.requires_grad])
         self._scaler = scaler
-        self._explored = False
         self._outputs: list[tuple[Any, int]] = []
         self._new_outputs: list[tuple[Any, int]] = []
         if scaler is not None and self.space.peers.size > 1:
             scaler.scale(torch.zeros((), device=self.space.device))  # A rank may get no data.
 
-    def rehearse(self, piece: Piece) -> None:
-        loss, _ = self.objective.call(piece)
-        roots = self.explore(loss, always=True)
-        self.push([(root, 1.0) for root in roots])
+    def first_plan(self, batch: Batch | None, before: Snapshot) -> Plan:
+        if batch is not None and batch.leaves:
+            self.gradients.adopt(batch.leaves)
+        return super().first_plan(batch, before)
 
-    def explore(self, loss: Returned, always: bool = False) -> list[Tensor]:
-        """Finds leaves outside the model, such as a criterion's, before they get a gradient."""
+    def rehearse(self, piece: Piece) -> None:
+        self.push([(root, 1.0) for root in self.explore(self.objective.call(piece)[0])])
+
+    def explore(self, loss: Returned) -> list[Tensor]:
+        """The tensors to start backward from. Any leaves outside the model, such as a criterion's,
+        are adopted first."""
         roots = [loss] if isinstance(loss, Tensor) else [term.total for term in loss]
         roots = [root for root in roots if root.requires_grad]
-        if always or not self._explored:
+        objective = self.objective
+        # Walking the graph takes time, so one of a size that had no such leaves is trusted.
+        if objective.graph_size not in objective.plain_graph_sizes:
             for root in roots:
-                self.gradients.adopt(graph.leaves_of(root) if root.grad_fn else [root])
-            self._explored = not always
+                self.gradients.adopt(graph.leaves_of(root))
+            if self.gradients.leaves.keys() <= set(map(id, self.space.parameters)):
+                objective.plain_graph_sizes.add(objective.graph_size)
         return roots
 
     def push(self, seeds: list[tuple[Any, Number]], retain_graph: bool = False) -> None:
-        if seeds:
-            grads = [self.scaled(graph.seed_for(root, value)) for root, value in seeds]
-            torch.autograd.backward([root for root, _ in seeds], grads, retain_graph)
+        scaler, roots, grads = self._scaler, [], []
+        for root, value in seeds:
+            roots.append(root)
+            seed = graph.seed_for(root, value)
+            grads.append(seed if scaler is None else scaler.scale(seed))
+        if roots:
+            graph.backward(roots, grads, retain_graph)
 
     def push_terms(self, found: list[Term], unit: Callable[[Key], Number], **options: bool) -> None:
         """Adds the gradient of each term's total, times `unit(its key)`."""
         seeds = [(root, slope * unit(term.key)) for term in found for root, slope in term.roots]
         self.push(seeds, **options)
-
-    def scaled(self, seed: Tensor) -> Tensor:
-        return seed if self._scaler is None else self._scaler.scale(seed)
 
     def deliver(self, outputs: Any, piece: Piece) -> None:
         if outputs is not None and piece.real:
@@ -91,7 +100,6 @@ class Training(Scoring):
     def discard(self) -> None:
         self.gradients.discard_batch()
         self._new_outputs = []
-        self._explored = False
 
     def roll_back(self) -> None:
         self._outputs = self._new_outputs = []
@@ -114,11 +122,23 @@ class Training(Scoring):
         return outputs
 
 
+def _is_plainly_finite(loss: Returned) -> TypeGuard[Tensor]:
+    """Whether `loss` is a scalar with a gradient and no 0/0 in it, as seen without waiting."""
+    plain = type(loss) is Tensor and loss.is_cpu and loss.requires_grad and not loss.ndim
+    return plain and math.isfinite(loss.item())  # type: ignore[union-attr]
+
+
 class OneBatch(Training):
     """One pass if one weight per micro-batch suits all terms; otherwise the counts come first."""
 
+    _whole_loss: Tensor | None = None
+
+    def loss(self) -> Tensor:
+        return super().loss() if self._whole_loss is None else self._whole_loss
+
     def run(self, batch: Batch | None, plan: Plan) -> None:
         objective, size = self.objective, self.space.peers.size
+        self._whole_loss = None
         counted = self._count(batch, plan) if objective.counts_first else None
         if counted and not counted.is_proportional():
             for piece in self.space.pieces(batch, plan, ahead=self.ahead):
@@ -143,13 +163,19 @@ class OneBatch(Training):
 
     def _push_weighted(self, piece: Piece, batch: Batch, ledger: Ledger) -> None:
         loss, outputs = self.objective.call(piece)
+        roots = self.explore(loss)
+        self.deliver(outputs, piece)
+        if piece.samples == batch.samples and not self.joins and _is_plainly_finite(loss):
+            self.push([(loss, 1.0)])  # Nothing to weight, so nothing to read.
+            self._whole_loss = loss.detach()
+            ledger.samples, ledger.differentiable = piece.samples, True
+            return
         found = terms.read(loss, piece.samples, self.objective.rule, {})
-        roots, lead = self.explore(loss), found[0]
+        lead = found[0]
         self._guess = self._guess or (lead.key, self.guess_divisor(lead, piece, batch))
         guess = self._guess[1]
         if piece.real:
             ledger.add(found, piece.samples)
-            self.deliver(outputs, piece)
         unusual = isinstance(lead.count, Tensor) or not lead.count
         if not piece.real or (len(found) == 1 and lead.divided and unusual):
             # Starting below the user's division keeps a 0/0 out of the gradients.

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
@@ -10,10 +10,15 @@ from torch.nn.utils.rnn import PackedSequence
 
 from autoaccum.memory.planner import is_count
 from autoaccum.memory.policy import Shape
-from autoaccum.step.containers import children, moved, tensors_in
-from autoaccum.step.layout import AmbiguousBatch, Take
+from autoaccum.step.containers import children, moved, rebuilt, tensor_on, tensors_in
+from autoaccum.step.layout import AmbiguousBatch, Layout, Take
 
 SplitBatch = Callable[[Any], tuple[int, Take]]
+
+_HAS_GRAPH = (
+    "Cannot split this batch: it holds the result of a computation that needs gradients. Move that "
+    "computation into `compute_loss`, or detach its result."
+)
 
 
 def count_groups(samples: int, group: int) -> int:
@@ -22,58 +27,77 @@ def count_groups(samples: int, group: int) -> int:
     return max(1, groups + (left > 1))
 
 
-def cut_rows(samples: int, parts: int, group: int) -> list[slice]:
+@functools.lru_cache(maxsize=16)
+def cut_rows(samples: int, parts: int, group: int) -> tuple[slice, ...]:
     """The samples of each part: in order, none empty, and as equal as whole groups allow."""
     groups = count_groups(samples, group)
     parts = min(parts, groups)
     size, larger = divmod(groups, parts)
     starts = [(part * size + min(part, larger)) * group for part in range(parts)]
-    return list(itertools.starmap(slice, itertools.pairwise([*starts, samples])))
+    return tuple(itertools.starmap(slice, itertools.pairwise([*starts, samples])))
 
 
 class Batch:
-    def __init__(self, data: Any, split_batch: SplitBatch, group: int = 1) -> None:
-        self.data = data
-        self.borrowed = False  # From another rank, only to keep step with it.
-        self._group = group
-        self.tensors = list(tensors_in(data))
-        self._versions = self._read_versions()
-        self.refusal: str | None = None  # Why it cannot be cut. Harmless while it fits whole.
+    borrowed = False  # From another rank, only to keep step with it.
+    leaves: tuple[torch.Tensor, ...] = ()  # Inputs that get gradients of their own.
+    refusal: str | None = None  # Why it cannot be cut. Harmless while it fits whole.
+
+    def __init__(
+        self, data: Any, layout: Layout, split_batch: SplitBatch | None, group: int
+    ) -> None:
+        self.data, self._group = data, group
+        flat = None if split_batch else layout.flat_fields(data)
+        self.tensors = flat or list(tensors_in(data))
+        self._is_flat = flat is not None
         try:
-            self.samples, self._take = _checked(split_batch(data))
+            if flat:
+                self.samples = flat[0].shape[0]
+            elif split_batch:
+                self.samples, self._take = _checked(split_batch(data))
+            else:
+                self.samples, self._take = layout.read(data)
         except AmbiguousBatch as error:
             self.samples, self.refusal = self._guess_samples(), str(error)
-        if any(tensor.grad_fn is not None for tensor in self.tensors):
-            self.refusal = (
-                "Cannot split this batch: it holds the result of a computation that needs "
-                "gradients. Move that computation into `compute_loss`, or detach its result."
-            )
         if self.samples == 0:
             raise ValueError("This batch has no samples. Leave empty batches out of the loader.")
-        elements = max(1, sum(tensor.numel() for tensor in self.tensors))
-        self.shape = Shape(count_groups(self.samples, group), elements / self.samples * group)
+        elements, self._versions = 0, self._read_versions()
+        for tensor in self.tensors:
+            elements += tensor.numel()
+            if tensor.requires_grad and tensor.is_leaf:
+                self.leaves += (tensor,)
+            elif tensor.requires_grad:
+                self.refusal = _HAS_GRAPH
+        units = self.samples if group == 1 else count_groups(self.samples, group)
+        self.shape = Shape(units, (elements or 1) / self.samples * group)
 
-    def cut(self, parts: int) -> list[slice]:
+    def cut(self, parts: int) -> Sequence[slice]:
         if parts > 1 and self.refusal:
             raise ValueError(self.refusal)
         return cut_rows(self.samples, parts, self._group)
 
     def take(self, rows: slice) -> Any:
-        return self.data if rows.stop - rows.start == self.samples else self._take(rows)
+        if rows.stop - rows.start == self.samples:
+            return self.data
+        if self._is_flat:
+            return rebuilt(self.data, [tensor[rows] for tensor in self.tensors])
+        return self._take(rows)
 
     def head(self, units: int) -> slice:
         return slice(0, min(units * self._group, self.samples))
 
     def piece(self, rows: slice, device: torch.device, duplicate: bool = False) -> Any:
         """A micro-batch on `device`. A duplicate is safe from changes in place."""
-        return moved(self.take(rows), device, duplicate)
+        if not self._is_flat:
+            return moved(self.take(rows), device, duplicate)
+        whole = rows.stop - rows.start == self.samples
+        fields = [tensor_on(t if whole else t[rows], device, duplicate) for t in self.tensors]
+        return rebuilt(self.data, fields)
 
-    def pieces(self, cuts: list[slice], device: torch.device, ahead: bool) -> Iterator[Any]:
-        """Each micro-batch on `device`; with `ahead`, copied while the one before computes."""
-        overlap = ahead and device.type == "cuda" and len(cuts) > 1 and self.tensors
-        if overlap and all(tensor.is_pinned() for tensor in self.tensors):
+    def copied_ahead(self, cuts: Sequence[slice], device: torch.device) -> Iterator[Any] | None:
+        """The micro-batches, each copied while the one before computes, where that can be done."""
+        if device.type == "cuda" and self.tensors and all(t.is_pinned() for t in self.tensors):
             return self._copied_ahead(cuts, device)
-        return (self.piece(rows, device) for rows in cuts)
+        return None
 
     def require_unchanged(self, shared_only: bool = False) -> None:
         """Raises if the batch, or just what every micro-batch shares, was changed in place."""
@@ -87,7 +111,7 @@ class Batch:
                 "the model, write `x = x / 255` rather than `x /= 255`, or clone the input first."
             )
 
-    def _copied_ahead(self, cuts: list[slice], device: torch.device) -> Iterator[Any]:
+    def _copied_ahead(self, cuts: Sequence[slice], device: torch.device) -> Iterator[Any]:
         copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
 
         def start(rows: slice) -> Any:

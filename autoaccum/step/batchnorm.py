@@ -34,22 +34,22 @@ def wrapped_forward(modules: Iterable[nn.Module], wrapper: Callable[..., Any]) -
 class GroupedBatchNorm:
     """Normalises each `group` samples on their own, in order, wherever the batch is cut."""
 
-    def __init__(self, group: int) -> None:
-        self._group = group
-        self.samples = 0  # In the micro-batch that is running.
+    def __init__(self, group: int, running_samples: Callable[[], int]) -> None:
+        self._group, self._running_samples = group, running_samples
 
     def applied(self, modules: list[nn.Module]) -> contextlib.AbstractContextManager[None]:
         return wrapped_forward(filter(uses_batch_statistics, modules), self._forward)
 
     def _forward(self, layer: nn.Module, forward: Callable[..., Tensor], inputs: Tensor) -> Tensor:
-        groups = count_groups(self.samples, self._group)
+        samples = self._running_samples()
+        groups = count_groups(samples, self._group)
         if groups == 1:
             return forward(inputs)
-        rows_per_sample, left = divmod(len(inputs), self.samples)
+        rows_per_sample, left = divmod(len(inputs), samples)
         if left:
             raise ValueError(
                 f"`batchnorm_group` cannot tell which of the {len(inputs)} rows that reach {layer} "
-                f"belong to which of {self.samples} samples. Leave it out, or freeze that layer."
+                f"belong to which of {samples} samples. Leave it out, or freeze that layer."
             )
         starts = [index * self._group * rows_per_sample for index in range(1, groups)]
         return torch.cat([forward(group) for group in inputs.tensor_split(starts)])

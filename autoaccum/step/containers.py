@@ -40,6 +40,8 @@ def path_to(container: Any, path: str, key: Any) -> str:
 def rebuilt(container: Any, values: Sequence[Any]) -> Any:
     """A new container like `container` that holds `values`."""
     kind = type(container)
+    if kind is tuple or kind is list:
+        return kind(values)
     if isinstance(container, (list, tuple)):
         return kind(*values) if hasattr(container, "_fields") else kind(values)
     if isinstance(container, Mapping):
@@ -76,15 +78,19 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(child)
 
 
+def tensor_on(tensor: Tensor, device: torch.device, duplicate: bool) -> Tensor:
+    copied = duplicate or tensor.is_inference()  # Autograd cannot save an inference tensor.
+    if not copied and tensor.device == device:
+        return tensor
+    return tensor.to(device, non_blocking=device.type == "cuda", copy=copied)
+
+
 def moved(value: Any, device: torch.device, duplicate: bool = False) -> Any:
     """`value` on `device`, in new containers, so that `batch.pop(...)` harms no retry."""
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            copied = duplicate or leaf.is_inference()  # Autograd cannot save an inference tensor.
-            if leaf.device == device and not copied:
-                return leaf
-            return leaf.to(device, non_blocking=device.type == "cuda", copy=copied)
+            return tensor_on(leaf, device, duplicate)
         if isinstance(leaf, np.ndarray):
             return leaf.copy()  # Unlike a tensor, it would not show a change in place.
         if hasattr(leaf, "to") and not isinstance(leaf, nn.Module):

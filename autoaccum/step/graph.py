@@ -70,10 +70,22 @@ def _shape(edge: Any) -> tuple[int, ...]:
 def seed_for(root: GradientEdge | Tensor, value: Number) -> Tensor:
     """The gradient `value`, in the form that a backward pass from `root` needs."""
     like = root if isinstance(root, Tensor) else root.node._input_metadata[root.output_nr]
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    if isinstance(value, Tensor):
+    dtype = torch.float64 if like.dtype is torch.float64 else torch.float32
+    if type(value) is not float and isinstance(value, Tensor):
         return value.to(like.device, dtype).reshape(like.shape)
     return torch.full(like.shape, value, dtype=dtype, device=like.device)
+
+
+def backward(roots: list[Any], grads: list[Tensor], retain_graph: bool = False) -> None:
+    """`torch.autograd.backward` without its checks, which cost as much as a small layer."""
+    if any(type(root) not in (Tensor, GradientEdge) for root in roots):
+        torch.autograd.backward(roots, grads, retain_graph)
+    else:
+        torch.autograd.graph._engine_run_backward(
+            *(tuple(roots), tuple(grads), retain_graph, False, ()),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
 
 
 def reductions(
@@ -154,7 +166,7 @@ def _classify(term: Reduction, node: Any, below: Any) -> None:
     if smoothing:
         node, below, term.name = smoothing[0], smoothing[0].next_functions, _name(smoothing[0])
     reduction = {"Mean": 1, "Sum": 2}.get(term.name) or getattr(node, "_saved_reduction", None)
-    if term.name not in _NLL and _of_weights_alone(node):
+    if term.name in _OF_WEIGHTS and _of_weights_alone(node):
         term.kind = Kind.PENALTY
     elif reduction in (1, 2):
         term.kind = Kind.MEAN if reduction == 1 else Kind.SUM
@@ -228,6 +240,8 @@ def selected(term: Reduction) -> Number:
 
 def leaves_of(root: Tensor) -> Iterator[Tensor]:
     """Every tensor whose `.grad` a backward pass from `root` would add to."""
+    if root.is_leaf:
+        yield root
     todo = [root.grad_fn]
     seen = {None, root.grad_fn}
     while todo and (node := todo.pop()):
@@ -238,6 +252,9 @@ def leaves_of(root: Tensor) -> Iterator[Tensor]:
                     todo.append(child)
         elif hasattr(node, "variable"):
             yield node.variable
+
+
+nodes_made = torch._C._autograd._get_sequence_nr  # So far, by this thread.
 
 
 def graph_without_activations() -> contextlib.AbstractContextManager[Any]:

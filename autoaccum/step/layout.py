@@ -107,10 +107,23 @@ class Layout:
         self._holds_items: dict[str, bool] = {}
         self._disputes: dict[tuple[str, str], str] = {}
 
+    def flat_fields(self, batch: Any) -> list[Tensor] | None:
+        """The common case, at a fraction of the cost: a few tensors with equally many rows."""
+        kind = type(batch)
+        if self._disputes or (kind is not tuple and kind is not list and kind is not dict):
+            return None
+        fields = list(batch.values() if kind is dict else batch)
+        rows = set()
+        for field in fields:
+            if type(field) is not Tensor or field.layout is not torch.strided or field.is_nested:
+                return None
+            rows.add(field.shape[:1])
+        if len(rows) != 1 or () in rows:
+            return None
+        return None if kind is not dict and fields[0].ndim == 3 and _images(fields) else fields
+
     def read(self, batch: Any) -> tuple[int, Take]:
         """The number of samples, and a function that takes a range of them."""
-        if not self._disputes and (flat := _read_flat(batch)):
-            return flat
         root = self._parse(batch, "batch")
         if root.as_items is not None and _root_holds_fields(root):
             root.as_items = None
@@ -198,19 +211,6 @@ class Layout:
         if itemwise or samples == 1 or _stacks(node.value):
             return itemwise or samples == 1
         raise AmbiguousBatch(_two_readings(node))
-
-
-def _read_flat(batch: Any) -> tuple[int, Take] | None:
-    """The common case, at a fraction of the cost: a few tensors with the same number of rows."""
-    if type(batch) not in (tuple, list, dict):
-        return None
-    values = list(batch.values()) if type(batch) is dict else batch
-    if not all(type(value) is Tensor and _has_rows(value) for value in values):
-        return None
-    counts = {value.shape[0] for value in values}
-    if len(counts) != 1 or (values is batch and _images(values)):
-        return None
-    return counts.pop(), lambda rows: rebuilt(batch, [value[rows] for value in values])
 
 
 def _with_encodings(piece: Any, rows: slice) -> Any:

@@ -24,7 +24,7 @@ def as_number(value: Number) -> Number:
 
 
 def where(condition: bool | Tensor, value: Number, otherwise: Number) -> Number:
-    if not isinstance(condition, Tensor):
+    if type(condition) is bool or not isinstance(condition, Tensor):
         return value if condition else otherwise
     if not isinstance(value, Tensor) and not isinstance(otherwise, Tensor):
         value = torch.full_like(condition, value, dtype=_widest(condition))

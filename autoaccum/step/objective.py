@@ -39,7 +39,8 @@ class DefaultLoss:
     evaluating: bool = False
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
-        if isinstance(batch, Mapping) and self.criterion is None:
+        is_sequence = isinstance(batch, (list, tuple))
+        if not is_sequence and isinstance(batch, Mapping) and self.criterion is None:
             output = model(**batch)
             loss = (
                 output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
@@ -50,7 +51,7 @@ class DefaultLoss:
                     "`compute_loss=`."
                 )
             return loss
-        if not isinstance(batch, list | tuple) or len(batch) != 2:
+        if not is_sequence or len(batch) != 2:
             raise TypeError(
                 f"A batch ({type(batch).__name__}) is not an (inputs, targets) pair for the "
                 "criterion. Pass `compute_loss=` to say how its loss is computed."
@@ -104,6 +105,8 @@ class Objective:
         # The loss's, once it has been seen. A rank without data never sees it.
         doubles = any(parameter.dtype is torch.float64 for parameter in space.parameters)
         self.dtype = torch.float64 if doubles else torch.get_default_dtype()
+        self.graph_size = 0  # The autograd nodes that the latest call made.
+        self.plain_graph_sizes: set[int] = set()  # Graphs whose leaves were all in the model.
         self._several_terms = True
         self._unsure: Number = 0.0
         self._unread_steps = 0
@@ -113,8 +116,17 @@ class Objective:
         return Ledger(self.rule.epsilons)
 
     def call(self, piece: Piece) -> tuple[Returned, Any]:
-        with self.space.autocast():
-            loss, outputs = terms.unpack(self.compute_loss(self.space.model, piece.data))
+        space, nodes = self.space, graph.nodes_made()
+        if space.autocast_dtype is None:
+            loss = self.compute_loss(space.model, piece.data)
+        else:
+            with space.autocast():
+                loss = self.compute_loss(space.model, piece.data)
+        self.graph_size = graph.nodes_made() - nodes
+        if type(loss) is Tensor and not loss.ndim:
+            self.dtype = loss.dtype
+            return loss, None
+        loss, outputs = terms.unpack(loss)
         self.dtype = (loss if isinstance(loss, Tensor) else loss[0].total).dtype
         return loss, None if outputs is None else detached(outputs)
 

@@ -26,6 +26,7 @@ from autoaccum.step.workspace import Piece
 OnOutputs = Callable[[Any, Any], None]
 
 _NOTHING = contextlib.nullcontext()
+_NO_BATCHES = Ledger({})  # Never written to.
 
 
 class Scoring(Job):
@@ -34,8 +35,8 @@ class Scoring(Job):
         self.objective = objective
         self.stream = stream
         self.joins = stream or self.space.peers.size > 1  # Whether a whole batch is still a part.
-        self.ledger = objective.ledger()  # The finished batches, on all ranks.
-        self.pending = self.ledger  # The latest attempt.
+        self.ledger = _NO_BATCHES  # The finished batches, on all ranks.
+        self.pending = _NO_BATCHES  # The latest attempt.
 
     def prepare(self, batch: Batch | None, plan: Plan, before: Snapshot) -> None:
         if plan.parts > 1 or self.joins:
@@ -52,8 +53,10 @@ class Scoring(Job):
 
     def keep(self) -> None:
         self.pending.rows.clear()  # They would grow with a stream.
-        self.objective.note(self.pending)
-        self.pending.absorb(self.ledger)
+        if self.pending.pieces:
+            self.objective.note(self.pending)
+        if self.ledger.pieces:
+            self.pending.absorb(self.ledger)
         self.ledger = self.pending
 
     def loss(self) -> Tensor:
@@ -62,15 +65,13 @@ class Scoring(Job):
         return loss.to(dtype) if isinstance(loss, Tensor) else torch.tensor(loss, dtype=dtype)
 
     def finish(self) -> Any:
-        for topic, text in self._doubts():
+        for topic, text in self._doubts() if self.ledger.pieces > 1 else ():
             if topic not in self.space.warned:
                 warnings.warn(text, SplitWarning, stacklevel=_depth_of_user_code())
                 self.space.warned.add(topic)
 
     def _doubts(self) -> Iterator[tuple[str, str]]:
         """Each way in which the result may differ from the unsplit one: its topic and its text."""
-        if self.ledger.pieces < 2:
-            return
         if doubt := self.objective.find_doubt(self.ledger):
             yield (
                 "loss",

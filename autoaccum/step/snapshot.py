@@ -19,14 +19,19 @@ class _NumpyState:
     _MT19937_BYTES = 625 * 4
 
     def __init__(self) -> None:
+        self._generator: Any = None
+        self._live: Any = None  # A window on the generator's own memory.
         self._last: tuple[bytes, Any] = (b"", None)
 
     def read(self) -> Any:
         generator = np.random.mtrand.get_bit_generator()
-        if type(generator) is not np.random.MT19937:
-            return np.random.get_state(legacy=False)
-        raw = ctypes.string_at(generator.ctypes.state_address, self._MT19937_BYTES)
-        last = self._last
+        if generator is not self._generator:
+            if type(generator) is not np.random.MT19937:
+                return np.random.get_state(legacy=False)
+            window = ctypes.c_char * self._MT19937_BYTES
+            self._generator = generator
+            self._live = window.from_address(generator.ctypes.state_address)
+        raw, last = self._live.raw, self._last
         # A spare normal deviate can be used up without moving the generator.
         if raw != last[0] or last[1]["has_gauss"]:
             last = self._last = (raw, np.random.get_state(legacy=False))
@@ -34,16 +39,17 @@ class _NumpyState:
 
 
 _numpy_state = _NumpyState()
+_WITHOUT_OWN_GENERATOR = (torch.device("cpu"), torch.device("meta"))
 
 
 class RandomState:
     """The global generators of torch, Python and NumPy, and those of `devices`."""
 
     def __init__(self, devices: Sequence[torch.device] = ()) -> None:
-        self._devices = [device for device in devices if device.type not in ("cpu", "meta")]
+        self._devices = devices = [d for d in devices if d not in _WITHOUT_OWN_GENERATOR]
         self.state = {
-            "torch": torch.get_rng_state(),
-            "devices": [torch.get_device_module(d).get_rng_state(d) for d in self._devices],
+            "torch": torch.default_generator.get_state(),
+            "devices": devices and [torch.get_device_module(d).get_rng_state(d) for d in devices],
             "python": random.getstate(),
             "numpy": _numpy_state.read(),
         }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autoaccum.memory.policy import Plan
-from autoaccum.step import terms
+from autoaccum.step import graph, terms
 from autoaccum.step.backward import Training
 from autoaccum.step.batches import Batch
 from autoaccum.step.containers import detached, joined, map_tensors, moved, on_host, tensors_in
@@ -121,7 +121,9 @@ class TwoStageTraining(_Stages, Training):
 
     def _push_loss(self, loss: Tensor, outputs: Any) -> None:
         self.whole_outputs = outputs
-        self.push([(root, 1.0) for root in self.explore(loss, always=True)])
+        if loss.requires_grad:
+            self.gradients.adopt(graph.leaves_of(loss))
+            self.push([(loss, 1.0)])
 
     def _replay(self, piece: Piece, grads: list[Tensor | None]) -> None:
         self._push_encoded(self.encode(piece), grads)
@@ -133,7 +135,7 @@ class TwoStageTraining(_Stages, Training):
             (t, g) for t, g in zip(tensors, grads, strict=True) if t.requires_grad and g is not None
         ]
         for tensor, _ in pairs:
-            self.explore(tensor, always=True)
+            self.gradients.adopt(graph.leaves_of(tensor))
         if pairs:
             torch.autograd.backward(*zip(*pairs, strict=True))
 

@@ -57,11 +57,11 @@ class Workspace:
         self.ranks, self.model, self.peers = ranks, ranks.model, ranks.peers
         self.optimizers = optimizers
         self.group = batchnorm_group or 1
-        self.batchnorm = GroupedBatchNorm(batchnorm_group) if batchnorm_group else None
+        self.batchnorm = batchnorm_group and GroupedBatchNorm(batchnorm_group, lambda: self.running)
         self.autocast_dtype = PRECISIONS[precision]
         self.warned: set[str] = set()
         self._memory_limit = memory_limit
-        self._split_batch = split_batch or Layout().read
+        self._layout, self._split_batch = Layout(), split_batch
         self.device: torch.device = torch.device("meta")
         self.modules: list[nn.Module] = []
         self.parameters: list[Tensor] = []
@@ -78,6 +78,8 @@ class Workspace:
         return Snapshot(self.modules, self.devices)
 
     def limited(self) -> contextlib.AbstractContextManager[object]:
+        if self.memory.limit is None:
+            return _NOTHING
         return self.memory.limited(lambda: resident_tensors(self.model, self.optimizers))
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
@@ -92,7 +94,7 @@ class Workspace:
         return recomputing(self.model, self.devices) if plan.recompute else _NOTHING
 
     def batch(self, data: Any, grouped: bool = True) -> Batch:
-        return Batch(data, self._split_batch, self.group if grouped else 1)
+        return Batch(data, self._layout, self._split_batch, self.group if grouped else 1)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator["Workspace"]:
@@ -121,7 +123,8 @@ class Workspace:
 
     def piece(self, batch: Batch, rows: slice) -> Piece:
         """A copy of some samples, for a pass that will be rolled back."""
-        return self._announced(Piece(batch.piece(rows, self.device, True), rows.stop - rows.start))
+        self.running = rows.stop - rows.start
+        return Piece(batch.piece(rows, self.device, True), self.running)
 
     def pieces(
         self, batch: Batch | None, plan: Plan, duplicate: bool = False, ahead: bool = False
@@ -130,24 +133,18 @@ class Workspace:
         if batch is None:
             return
         cuts = [] if batch.borrowed else batch.cut(1 if batch.refusal else plan.parts)
-        if duplicate:
-            yield from (self.piece(batch, rows) for rows in cuts)
-        else:
-            on_device = batch.pieces(cuts, self.device, ahead)
-            for rows in cuts:
-                yield self._announced(Piece(next(on_device), rows.stop - rows.start))
+        early = batch.copied_ahead(cuts, self.device) if ahead and len(cuts) > 1 else None
+        for rows in cuts:
+            self.running = samples = rows.stop - rows.start
+            yield Piece(
+                next(early) if early else batch.piece(rows, self.device, duplicate), samples
+            )
         if self.ranks.sharded and plan.parts > len(cuts):
             before = self.snapshot()
             for _ in range(plan.parts - len(cuts)):
                 rows = cuts[-1] if cuts else slice(0, batch.samples)
                 yield self.piece(batch, rows)._replace(real=False)
             before.restore()
-
-    def _announced(self, piece: Piece) -> Piece:
-        self.running = piece.samples
-        if self.batchnorm:
-            self.batchnorm.samples = piece.samples
-        return piece
 
     def _lend(self, batch: Batch | None) -> Batch:
         """Gives the ranks without data a sample to run with a weight of zero."""

@@ -108,6 +108,12 @@ def test_batches_of_new_lengths_are_split_in_advance():
     assert [report.grad_accum == 1 for report in reports] == [True, False, True, False, False, True]
 
 
+def test_a_rough_bound_from_a_tiny_batch_does_not_split_a_large_one():
+    model = mlp(hidden=256, between=[nn.Linear(256, 256)])
+    accumulator = Accumulator(model, memory_limit="32MiB")
+    assert [accumulator.backward(classification(n)).grad_accum for n in (4, 2000)] == [1, 1]
+
+
 def test_thrashing_changes_the_next_split_and_repeats_no_step(monkeypatch):
     flushes, sizes = [0], []
     monkeypatch.setattr(devices.CpuMemory, "usage", lambda self: devices.Usage(None, flushes[0]))
