@@ -73,7 +73,9 @@ class Tracker(_python_dispatch.TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(kind is not Tensor for kind in types):
+        if types and any(
+            kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types
+        ):
             return NotImplemented  # The subclass comes back here with plain tensors.
         if func is _ITEM and not isinstance(args[0], Tensor):
             return args[0]  # A Python number that autograd saved arrives here as itself.

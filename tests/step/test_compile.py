@@ -63,6 +63,14 @@ def test_a_compiled_model_stays_compiled_under_a_real_limit(compiled, grad_accum
     assert 1 <= len(graphs) <= 2
 
 
+def test_a_cpu_limit_works_through_aot_autograd():
+    torch.compiler.reset()
+    model, batch = mlp(hidden=512), classification(400)
+    expected = unsplit(model, cross_entropy, batch)
+    accumulator = Accumulator(torch.compile(model, backend="aot_eager"), memory_limit="1MiB")
+    assert_matches(accumulator.backward(batch), model, expected)
+
+
 def test_streams_and_evaluation_settle_after_their_first_batches(compiled):
     model, _, graphs = compiled
     accumulator, counts = Accumulator(model, grad_accum=2), []
