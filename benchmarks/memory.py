@@ -151,7 +151,7 @@ def plot(results: list[Result], title: str) -> Figure:
     """A column per limit: peak memory above, with each bar's split, and speed below."""
     limits = sorted({r.limit_mib for r in results})
     sizes = sorted({r.batch_size for r in results})
-    colours = dict(zip(METHODS, ("#7f7f7f", "#e69f00", "#0072b2", "#8ecae6"), strict=True))
+    colours = dict(zip(METHODS, ("#b0b0b0", "#e69f00", "#3d9bd6", "#b3dcef"), strict=True))
     fastest = max(r.samples_per_second or 1 for r in results)
     width = 0.85 / len(METHODS)
     figure = Figure(figsize=(max(7, 3.8 * len(limits)), 6), layout="constrained")
@@ -159,8 +159,8 @@ def plot(results: list[Result], title: str) -> Figure:
     bars = {}
     for limit, (memory, speed) in zip(limits, grid.T, strict=True):
         for r in (r for r in results if r.limit_mib == limit):
-            x = sizes.index(r.batch_size)
-            x += (list(METHODS).index(r.method) - (len(METHODS) - 1) / 2) * width
+            offset = list(METHODS).index(r.method) - (len(METHODS) - 1) / 2
+            x = sizes.index(r.batch_size) + offset * width
             colour = colours[r.method]
             bars[r.method] = memory.bar(x, r.peak_mib or 0, width, color=colour)
             speed.bar(x, r.samples_per_second or 0, width, color=colour)
@@ -169,11 +169,11 @@ def plot(results: list[Result], title: str) -> Figure:
             else:
                 for axes, top in ((memory, limit), (speed, fastest)):
                     axes.text(x, top * 0.02, "OOM", color="#c00000", rotation=90, ha="center")
-        memory.axhline(limit, color="black", linestyle="--", linewidth=0.8)
+        memory.axhline(limit, color="#bbbbbb", linestyle="--", linewidth=0.8, zorder=0)
         memory.set(title=f"Limit {limit} MiB", ylim=(0, limit * 1.12))
         speed.set(xlabel="Batch size", ylim=(0, fastest * 1.08))
         speed.set_xticks(range(len(sizes)), [str(size) for size in sizes])
-    grid[0, 0].set_ylabel("Peak memory (MiB); split on each bar")
+    grid[0, 0].set_ylabel("Peak memory (MiB)\nwith the split on each bar")
     grid[1, 0].set_ylabel("Samples per second")
     figure.legend(bars.values(), bars, loc="outside lower center", ncols=len(bars), frameon=False)
     figure.suptitle(title)
@@ -208,7 +208,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="FOLDER")
     options = parser.parse_args(arguments)
     options.output.mkdir(parents=True, exist_ok=True)
-    device = torch.device(options.device, 0 if options.device == "cuda" else None)
+    device = torch.device("cuda:0" if options.device == "cuda" else options.device)
     sweep, console, results = sweep_for(device, options.quick), Console(), []
 
     runs = list(itertools.product(sweep.limits_mib, sweep.batch_sizes, METHODS))

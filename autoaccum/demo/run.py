@@ -1,5 +1,6 @@
 """The demo run: an ordinary training script that never mentions micro-batches."""
 
+import math
 import os
 import time
 
@@ -40,6 +41,8 @@ def run(settings: Settings) -> int:
 def _train(settings: Settings, speaks: bool) -> None:
     try:
         duration = Duration.parse(settings.duration, "--duration")
+        if speaks and settings.data != "digits":
+            print("Reading the images...", flush=True)
         data = load_data(settings)
         trainer = _trainer(settings, data, duration)
     except ValueError as error:  # Before training, this is how a wrong argument is refused.
@@ -61,7 +64,7 @@ def _trainer(settings: Settings, data: Data, duration: Duration) -> Trainer:
     optimizer = torch.optim.SGD(
         model.parameters(), settings.learning_rate, momentum=0.9, weight_decay=5e-4
     )
-    steps = duration.steps(len(loader)) or 1
+    steps = math.ceil(duration.steps(len(loader)) or 1)
     return Trainer(
         model=model,
         train_dataloader=loader,

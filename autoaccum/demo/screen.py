@@ -2,16 +2,16 @@
 
 import contextlib
 import logging
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from autoaccum import History
 from autoaccum.memory.sizes import format_size
+
+_NAME_WIDTH = 15
 
 
 def _plain(text: object, style: str = "") -> Text:
@@ -22,8 +22,11 @@ def _plain(text: object, style: str = "") -> Text:
 class _LogLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         style = "yellow" if record.levelno >= logging.WARNING else "green"
-        # The console is looked up each time, because a live display redirects standard output.
-        Console(file=sys.stdout).print(_plain(record.getMessage(), style), soft_wrap=True)
+        console = Console()
+        with console.capture() as line:
+            console.print(_plain(record.getMessage(), style), soft_wrap=True)
+        # A second console would write across the live bar, which makes room only for `print`.
+        print(line.get(), end="", flush=True)
 
 
 @contextlib.contextmanager
@@ -47,12 +50,11 @@ def show_error(message: str) -> None:
 
 
 def show_rows(rows: Mapping[str, str]) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", min_width=len("Test accuracy"))
-    table.add_column(overflow="fold")
+    console = Console()
     for name, value in rows.items():
-        table.add_row(name, _plain(value))
-    Console().print(table)
+        indented = value.replace("\n", "\n" + " " * _NAME_WIDTH)
+        line = Text.assemble((name.ljust(_NAME_WIDTH), "bold"), _plain(indented))
+        console.print(line, soft_wrap=True)
 
 
 def summary(history: History, seconds: float) -> dict[str, str]:

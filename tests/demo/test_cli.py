@@ -1,3 +1,5 @@
+import io
+import logging
 import re
 import signal
 import subprocess
@@ -6,11 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from rich.console import Console
+from rich.live import Live
 from torch.nn.functional import cross_entropy
 
 from autoaccum import memory_limit
 from autoaccum.cli import main
 from autoaccum.demo.resnet import ResNet
+from autoaccum.demo.screen import library_messages
 from autoaccum.demo.settings import settings_for
 from tests.demo.images import write_classes
 
@@ -162,3 +167,12 @@ def test_two_ranks_print_once_and_match_one_process(demo):
     assert process.returncode == 0, error
     assert output.count("Test accuracy") == output.count("2 ranks") == 1
     assert figures(output, "Loss")[0] == pytest.approx(figures(demo(*flags), "Loss")[0], abs=2e-4)
+
+
+def test_a_retry_is_logged_through_the_live_display_and_not_across_it():
+    screen = io.StringIO()
+    console = Console(file=screen, force_terminal=True, _environ={"TERM": "xterm"})
+    with library_messages(shown=True), Live("the bar", console=console, auto_refresh=False) as live:
+        live.refresh()
+        logging.getLogger("autoaccum").warning("retrying")
+    assert "retrying" in screen.getvalue() and "the barretrying" not in screen.getvalue()

@@ -47,5 +47,5 @@ def test_a_failed_download_is_reported_and_nothing_is_trained(tmp_path, monkeypa
     monkeypatch.setattr(torchvision.datasets.CIFAR10, "download", download)
     assert main(["demo", "--data", "cifar10", "--download-to", str(tmp_path)]) == 1
     out, err = capsys.readouterr()
-    assert out == ""
+    assert out == "Reading the images...\n"
     assert "Could not download CIFAR-10" in err and str(error) in err and "--data digits" in err
