@@ -1,0 +1,1 @@
+"""autoaccum beside Accelerate, Lightning and the Transformers Trainer."""

@@ -1,0 +1,72 @@
+"""The host-device synchronisations that the Trainer adds per micro-batch. Needs a CUDA device."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+
+from autoaccum import Auto
+from benchmarks.by_hand import hand_step
+from benchmarks.reporting import Row, benchmark, verdict
+from benchmarks.workloads import Workload, resnet_and_gpt2
+
+FEW, MANY = 2, 8
+STEPS = 4
+
+
+def syncs_per_step(steps: Callable[[], object]) -> float:
+    steps()  # The probe and the check of the loss wait for the device, but only once in a run.
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            steps()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return sum("called a synchronizing" in str(warning.message) for warning in caught) / STEPS
+
+
+def added_per_step(work: Workload, parts: int) -> tuple[float, float]:
+    """What the Trainer adds to the hand-written loop, and what reading each loss would add."""
+    model, optimizer = work.build()
+    batches = [{key: tensor.pin_memory() for key, tensor in work.batch.items()}] * STEPS
+
+    def by_hand() -> None:
+        for batch in batches:
+            hand_step(model, optimizer, batch, parts, work.device)
+
+    def read_loss(module: object, inputs: object, outputs: dict[str, torch.Tensor]) -> None:
+        outputs["loss"].item()
+
+    same_split = Auto(max_microbatch_size=work.samples // parts)
+    baseline = syncs_per_step(by_hand)
+    ours = syncs_per_step(work.trainer(model, optimizer, batches, grad_accum=same_split).fit)
+    with model.register_forward_hook(read_loss):
+        return ours - baseline, syncs_per_step(by_hand) - baseline
+
+
+def measure(work: Workload) -> Row:
+    few, many = added_per_step(work, FEW), added_per_step(work, MANY)
+    ours, control = ((high - low) / (MANY - FEW) for low, high in zip(few, many, strict=True))
+    return {
+        "model": work.name,
+        "added per micro-batch": ours,
+        "added per step besides": few[0] - FEW * ours,
+        "control: .item() on each loss": control,
+        "target": verdict(ours <= 0) if control == 1 else "unresolved",
+    }
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with benchmark("syncs", __doc__, arguments) as run:
+        if run.device.type == "cuda":
+            rows = [measure(work) for work in resnet_and_gpt2(run)]
+        else:
+            rows = [{"target": "not run", "reason": "it needs a CUDA device"}]
+        run.show("Synchronisations (target: 0)", rows)
+        run.save(rows=rows)
+
+
+if __name__ == "__main__":
+    main()
