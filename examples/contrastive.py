@@ -3,7 +3,7 @@
 Plain accumulation would leave each query only its micro-batch's negatives. `TwoStage` encodes in
 micro-batches and takes the loss once, over all the embeddings.
 
-    python examples/contrastive.py --memory-limit 600MiB
+    python examples/contrastive.py --memory-limit 540MiB
 """
 
 import argparse
@@ -68,7 +68,7 @@ def train(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--memory-limit", default="600MiB")
+    parser.add_argument("--memory-limit", default="540MiB")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")

@@ -3,7 +3,7 @@
 One sample cannot be cut, so under this limit the activations of the model's blocks are recomputed
 in backward instead. The gradient is the same.
 
-    python examples/one_sample.py --memory-limit 1.2GiB
+    python examples/one_sample.py --memory-limit 1.25GiB
 """
 
 import argparse
@@ -16,14 +16,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from autoaccum import History, Trainer
 
-TEXT = " ".join(f"{a} times {b} is {a * b}." for a in range(2, 10) for b in range(2, 12))
+TEXT = " ".join(f"{a} times {b} is {a * b}." for a in range(2, 14) for b in range(2, 12))
 
 
 def train(
     model: nn.Module,
     sample: dict[str, Any],
     memory_limit: int | str,
-    steps: int = 5,
+    steps: int = 3,
     device: str = "cpu",
 ) -> History:
     return Trainer(
@@ -39,7 +39,7 @@ def train(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--memory-limit", default="1.2GiB")
+    parser.add_argument("--memory-limit", default="1.25GiB")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")

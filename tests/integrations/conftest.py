@@ -5,11 +5,16 @@ from unittest import mock
 import pytest
 
 
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    """Accelerate keeps its settings for the life of the process, partly in the environment."""
-    with mock.patch.dict(os.environ):
-        yield
+def reset_accelerate():
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate keeps its settings for the life of the process, partly in the environment."""
+    reset_accelerate()
+    with mock.patch.dict(os.environ):
+        yield
+    reset_accelerate()

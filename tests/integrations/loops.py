@@ -19,7 +19,7 @@ def lightning_module(model, clip=None, **options):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), RATE)
 
-        def on_train_start(self):
+        def on_fit_start(self):
             self.accumulator = Accumulator(
                 self.trainer.strategy.model,
                 lambda _, batch: own_loss(self.model, batch),

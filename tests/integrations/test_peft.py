@@ -14,7 +14,7 @@ CHECKPOINTING = pytest.mark.parametrize(
 def lora(reentrant, dropout=0.0, layers=2):
     model = build("LlamaForCausalLM", layers=layers, use_cache=reentrant is None)
     if reentrant is not None:
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
     # With the usual zero B, the gradient of A would be zero under any split.
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", r=2, lora_dropout=dropout, init_lora_weights=False

@@ -121,7 +121,7 @@ def test_predictions_come_whole_and_in_order(name):
     model, batch = task(name, dropout=0.3)
     expected = copy.deepcopy(model).eval()(**batch)
     limit = int(0.6 * peak_of(model, torch.no_grad()(lambda model: model.eval()(**batch))))
-    outputs = Accumulator(model, memory_limit=limit).predict([batch])
+    outputs = Accumulator(model, memory_limit=limit).predict(batch)
     assert type(outputs) is type(expected)
     field = "end_logits" if name == "answers" else "logits"
     torch.testing.assert_close(outputs[field], expected[field])
@@ -135,7 +135,7 @@ def test_generation_can_be_the_prediction():
 
     expected = generate(copy.deepcopy(model).eval(), batch)
     limit = int(0.6 * peak_of(model, lambda model: generate(model.eval(), batch)))
-    assert torch.equal(Accumulator(model, memory_limit=limit).predict([batch], generate), expected)
+    assert torch.equal(Accumulator(model, memory_limit=limit).predict(batch, generate), expected)
 
 
 def test_batches_padded_to_different_lengths_make_one_update():

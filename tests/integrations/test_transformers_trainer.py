@@ -49,6 +49,24 @@ def test_the_trainer_gets_the_unsplit_update_and_loss(name, tolerance, joined, t
     assert args.average_tokens_across_devices == across_ranks
 
 
+def test_joined_batches_are_exact_for_a_model_that_ignores_the_token_count(tmp_path):
+    class Custom(torch.nn.Embedding):
+        def forward(self, input_ids, labels):
+            logits = super().forward(input_ids).transpose(1, 2)
+            return {"loss": torch.nn.functional.cross_entropy(logits, labels)}
+
+    model, data = Custom(40, 40).double(), text(24)
+    del data["attention_mask"]
+    update, _ = trained(model, [data], lambda model, batch: model(**batch)["loss"])
+    before = weights(model)
+    args = training_arguments(tmp_path, 12, gradient_accumulation_steps=2)
+    options = {"grad_accum": 3}
+    AutoAccumTrainer(
+        model, args, train_dataset=samples_of(data), accumulator_kwargs=options
+    ).train()
+    assert relative_error(weights(model) - before, update) <= 1e-9
+
+
 def per_token(outputs, labels, num_items_in_batch):
     logits, labels = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
     return torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
