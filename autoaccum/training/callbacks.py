@@ -60,30 +60,29 @@ class EarlyStopping(Callback):
     """Ends the run after `patience` evaluations in a row that improve by `min_delta` or less."""
 
     def __init__(self, watch: str = "loss", patience: int = 3, min_delta: float = 0.0) -> None:
-        if not is_count(patience) or min_delta < 0:
+        if not is_count(patience) or not isinstance(min_delta, int | float) or min_delta < 0:
             raise ValueError(
                 f"patience={patience!r} must be an int of 1 or more, and min_delta={min_delta!r} "
                 "must not be negative."
             )
-        self._watch, self._patience, self._min_delta = Watch(watch), patience, min_delta
+        self.watch, self._patience, self._min_delta = Watch(watch), patience, min_delta
         self._best, self._misses = math.inf, 0
 
     def on_fit_start(self, trainer: Any) -> None:
-        trainer._metrics.require(self._watch, trainer._eval_feed is not None, "EarlyStopping")
         if trainer.step == 0:
             self._best, self._misses = math.inf, 0
         elif self._misses >= self._patience:
             trainer.stop()
 
     def on_evaluation(self, trainer: Any, results: dict[str, Any]) -> None:
-        score = self._watch.score(results, trainer._metrics)
+        score = self.watch.score(results)
         if score < self._best - self._min_delta:
             self._best, self._misses = score, 0
             return
         self._misses += 1
         if self._misses >= self._patience:
             logger.info(
-                "Stopping: %s has not improved for %d evaluations", self._watch.name, self._misses
+                "Stopping: %s has not improved for %d evaluations", self.watch.name, self._misses
             )
             trainer.stop()
 

@@ -8,13 +8,6 @@ from fractions import Fraction
 from autoaccum.memory.planner import is_count
 
 
-@dataclass
-class Position:
-    step: int = 0  # Finished optimizer steps.
-    epoch: int = 0  # Finished epochs.
-    epoch_step: int = 0  # Finished steps of the current epoch.
-
-
 @dataclass(frozen=True)
 class Duration:
     amount: Fraction
@@ -38,24 +31,63 @@ class Duration:
     def whole_epochs(self) -> bool:
         return self.in_epochs and self.amount.denominator == 1
 
-    def require_length(self, epoch_steps: int | None) -> None:
-        if self.in_epochs and not self.whole_epochs and epoch_steps is None:
+    def steps(self, epoch_steps: int | None) -> Fraction | None:
+        """The length in optimizer steps; None for whole epochs of a loader without a length."""
+        if not self.in_epochs:
+            return self.amount
+        if epoch_steps is None and not self.whole_epochs:
             raise ValueError(
                 f"{self.argument} is a fraction of an epoch, but the loader has no length. Give "
                 'steps, such as "500ba".'
             )
+        return None if epoch_steps is None else self.amount * epoch_steps
 
-    def steps(self, epoch_steps: int | None) -> int | None:
-        if not self.in_epochs:
-            return int(self.amount)
-        return None if epoch_steps is None else math.ceil(self.amount * epoch_steps)
 
-    def due_after_step(self, step: int, epoch_steps: int | None) -> bool:
-        """Whether an interval of this length ended with `step`. Whole epochs end by themselves."""
-        if self.whole_epochs:
-            return False
-        length = self.amount * (epoch_steps or 1) if self.in_epochs else self.amount
-        return step // length > (step - 1) // length
+class Interval:
+    """When something recurs. Whole epochs end when the loader does, whatever length it claims."""
 
-    def due_after_epoch(self, epoch: int) -> bool:
-        return self.whole_epochs and epoch % self.amount == 0
+    def __init__(self, duration: Duration, epoch_steps: int | None) -> None:
+        self._epochs = int(duration.amount) if duration.whole_epochs else 0
+        steps = None if self._epochs else duration.steps(epoch_steps)
+        # `_times` intervals take `_steps` steps. In ints, since a Fraction costs microseconds.
+        self._steps, self._times = steps.as_integer_ratio() if steps else (1, 0)
+
+    def ends_with_step(self, step: int) -> bool:
+        return step * self._times % self._steps < self._times
+
+    def ends_with_epoch(self, epoch: int) -> bool:
+        return self._epochs > 0 and epoch % self._epochs == 0
+
+
+class Clock:
+    """Where a run stands, and how far it has to go."""
+
+    def __init__(self, duration: Duration, epoch_steps: int | None) -> None:
+        steps = duration.steps(epoch_steps)
+        self.total_steps = None if steps is None else math.ceil(steps)
+        self._total_epochs = int(duration.amount) if duration.whole_epochs else 0
+        self.reset()
+
+    def reset(self) -> None:
+        self.step = 0  # Finished optimizer steps.
+        self.epoch = 0  # Finished epochs.
+        self.epoch_step = 0  # Finished steps of the current epoch.
+        self.finished = False  # Also true after an early stop.
+
+    def is_up(self) -> bool:
+        if self._total_epochs:
+            return self.epoch >= self._total_epochs
+        return self.step >= (self.total_steps or 0)
+
+    def fraction_done(self) -> float | None:
+        if self.finished or self.is_up():
+            return 1.0
+        if not self.total_steps:
+            return self.epoch / self._total_epochs or None
+        return min(self.step / self.total_steps, 0.999)  # A loader's length is only a promise.
+
+    def state_dict(self) -> dict[str, int]:
+        return {"step": self.step, "epoch": self.epoch, "epoch_step": self.epoch_step}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.step, self.epoch, self.epoch_step = state["step"], state["epoch"], state["epoch_step"]

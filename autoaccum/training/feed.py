@@ -1,5 +1,7 @@
 """Reads a loader epoch by epoch, and finds its place again after a restart."""
 
+import contextlib
+import inspect
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,22 +10,23 @@ from autoaccum.memory.planner import is_count
 from autoaccum.memory.policy import ceil_div
 from autoaccum.step.snapshot import RandomState
 from autoaccum.step.workspace import Workspace
+from autoaccum.training.interrupts import Interrupts
 from autoaccum.training.shares import NO_SHARE, Shares, generators_of, samplers_of
 
 _END = object()
 
 
-def length_of(loader: Any) -> int | None:
+def _length_of(loader: Any) -> int | None:
     try:
         return len(loader)
     except TypeError:
         return None
 
 
-def require_batches(loader: Any, argument: str, alone: bool) -> None:
+def _require_batches(loader: Any, argument: str, alone: bool) -> None:
     if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
         raise TypeError(f"`{argument}` must be an iterable of batches, such as a DataLoader.")
-    if alone and length_of(loader) == 0:
+    if alone and _length_of(loader) == 0:
         raise ValueError(
             f"`{argument}` has no batches. Check that its data set is not empty, and that "
             "`drop_last=True` does not drop its only batch."
@@ -32,35 +35,51 @@ def require_batches(loader: Any, argument: str, alone: bool) -> None:
 
 class Feed:
     def __init__(
-        self, loader: Any, space: Workspace, share: bool | None, batches_per_step: int | str = 1
+        self,
+        loader: Any,
+        argument: str,
+        space: Workspace,
+        share: bool | None,
+        batches_per_step: int | str = 1,
     ) -> None:
+        _require_batches(loader, argument, alone=space.peers.size == 1)
         if batches_per_step != "all" and not is_count(batches_per_step):
             raise ValueError(
                 f"batches_per_step={batches_per_step!r} is not a number of batches. Give an int of "
                 '1 or more, or "all".'
             )
-        self._loader, self._peers = loader, space.peers
+        self._loader, self._argument, self._peers = loader, argument, space.peers
         self._per_step = batches_per_step if isinstance(batches_per_step, int) else None
         self._shares = Shares(loader, space, share) if space.peers.size > 1 else None
-        lengths = space.peers.gather(length_of(loader))
+        lengths = space.peers.gather(_length_of(loader))
         self.epoch_steps: int | None = 1
         if self._per_step:
             self.epoch_steps = None if None in lengths else ceil_div(max(lengths), self._per_step)
         self._epoch_start: dict[str, Any] | None = None
+        self._has_read = False
+        self._read_too_far = False
 
-    def batches(self) -> Iterator[Any]:
-        return (batch for batch in self._shares or self._loader if batch is not NO_SHARE)
+    def require_rereading(self) -> None:
+        if inspect.isgenerator(self._loader):
+            raise ValueError(
+                f"`{self._argument}` is a generator, which can be read only once, and this run "
+                "needs it again. Use a list or a DataLoader."
+            )
 
-    def steps(self, epoch: int, skip: int = 0) -> Iterator[Iterable[Any]]:
+    @contextlib.contextmanager
+    def one_pass(self) -> Iterator[Iterator[Any]]:
+        """All batches. The loader's generators, which another may share, are put back after."""
+        states = [(generator, generator.get_state()) for generator in generators_of(self._loader)]
+        try:
+            yield (batch for batch in self._shares or self._loader if batch is not NO_SHARE)
+        finally:
+            for generator, state in states:
+                generator.set_state(state)
+
+    def steps(self, epoch: int, skip: int, interrupts: Interrupts) -> Iterator[Iterable[Any]]:
         """The batches of each optimizer step. They must be read before the next are asked for."""
-        for owner in (self._loader, *samplers_of(self._loader)):
-            if hasattr(owner, "set_epoch"):
-                owner.set_epoch(epoch)
-        if skip:
-            batches = self._replay(skip)
-        else:
-            self._epoch_start = self._read_state()
-            batches = iter(self._shares or self._loader)
+        # A step over the whole data set is too long to wait for.
+        batches = interrupts.watching(self._epoch(epoch, skip), to_the_end=bool(self._per_step))
         while True:
             first = next(batches, _END)
             if not self._peers.vote(first is not _END)[0]:
@@ -71,23 +90,47 @@ class Feed:
                 group = itertools.islice(itertools.chain([first], batches), self._per_step)
                 yield (batch for batch in group if batch is not _END and batch is not NO_SHARE)
 
+    def take_back(self, epoch: int, epoch_step: int) -> None:
+        """Forgets what was read for a step that did not finish."""
+        if epoch_step:
+            self._read_too_far = True
+        elif self._epoch_start and self._epoch_start["epoch"] == epoch:
+            self._restore_state(self._epoch_start)
+
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch_start": self._epoch_start, "now": self._read_state()}
+        return {
+            "epoch_start": self._epoch_start,
+            "now": self._read_state(),
+            "read_too_far": self._read_too_far,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epoch_start = state["epoch_start"]
+        self._epoch_start, self._read_too_far = state["epoch_start"], state["read_too_far"]
         self._restore_state(state["now"])
 
-    def _replay(self, steps: int) -> Iterator[Any]:
-        """Draws the same order again and reads up to where the run stopped."""
-        assert self._epoch_start is not None
-        now = RandomState()
-        self._restore_state(self._epoch_start)
-        batches = iter(self._shares or self._loader)
-        for _ in itertools.islice(batches, self._per_step and steps * self._per_step):
-            pass
-        now.restore()
-        return batches
+    def _epoch(self, epoch: int, skip: int) -> Iterator[Any]:
+        """Draws the order of an epoch, again if it has begun, and reads past `skip` steps."""
+        for owner in (self._loader, *samplers_of(self._loader)):
+            if hasattr(owner, "set_epoch"):
+                owner.set_epoch(epoch)
+        now, source = self._read_state(), self._shares or self._loader
+        start = self._epoch_start = (self._epoch_start if skip else None) or now | {"epoch": epoch}
+        try:
+            if epoch and not self._has_read and getattr(self._loader, "persistent_workers", False):
+                next(iter(source), None)  # Their start draws a seed, as it did in the first epoch.
+            self._has_read = True
+            self._restore_state(start)
+            batches = iter(source)
+            if skip:
+                for _ in itertools.islice(batches, self._per_step and skip * self._per_step):
+                    pass
+        finally:
+            if skip and self._read_too_far:  # The loader's own generators are right as replayed.
+                RandomState.of(now["random"]).restore()
+            elif skip:
+                self._restore_state(now)
+        self._read_too_far = False
+        yield from batches
 
     def _read_state(self) -> dict[str, Any]:
         return {

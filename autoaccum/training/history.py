@@ -10,18 +10,73 @@ from autoaccum.reports import StepReport
 _MOST_ON_DEVICE = 64
 
 
-class History:
-    """`steps` has a StepReport per optimizer step; `evaluations` the results by step number."""
+class Record:
+    """The side of a History that the Trainer writes to."""
 
     def __init__(self) -> None:
         self.evaluations: dict[int, dict[str, Any]] = {}
         self._steps: list[StepReport] = []
         self._on_device: list[StepReport] = []
 
-    @property
     def steps(self) -> list[StepReport]:
         self._fetch()
         return self._steps
+
+    def add(self, report: StepReport) -> None:
+        if report.outputs is not None:
+            report = dataclasses.replace(report, outputs=None)
+        if report.loss.is_cpu and not self._on_device:
+            self._steps.append(report)
+            return
+        # Losses leave the device many at a time, since the host has to wait for each transfer.
+        self._on_device.append(report)
+        if len(self._on_device) >= _MOST_ON_DEVICE:
+            self._fetch()
+
+    def mean_loss(self, latest: int) -> float:
+        steps = self.steps()[-latest:]
+        return sum(float(s.loss) * s.samples for s in steps) / sum(s.samples for s in steps)
+
+    def _fetch(self) -> None:
+        if reports := self._on_device:
+            losses = torch.stack([r.loss.to(reports[0].loss.device) for r in reports]).cpu()
+            pairs = zip(reports, losses, strict=True)
+            self._steps += [dataclasses.replace(report, loss=loss) for report, loss in pairs]
+            self._on_device = []
+
+    def state_dict(self) -> dict[str, Any]:
+        steps = self.steps()
+        return {
+            "losses": torch.stack([step.loss for step in steps]) if steps else torch.empty(0),
+            "counts": torch.tensor(
+                [(s.samples, s.grad_accum, s.retries, s.peak_memory or 0) for s in steps]
+            ),
+            "evaluations": self.evaluations,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.evaluations = state["evaluations"]
+        self._steps = [
+            StepReport(loss, samples, grad_accum, retries, peak or None)
+            for loss, (samples, grad_accum, retries, peak) in zip(
+                state["losses"], state["counts"].tolist(), strict=True
+            )
+        ]
+
+
+class History:
+    """`steps` has a StepReport per optimizer step; `evaluations` the results by step number."""
+
+    def __init__(self, _record: Record | None = None) -> None:
+        self._record = _record or Record()
+
+    @property
+    def steps(self) -> list[StepReport]:
+        return self._record.steps()
+
+    @property
+    def evaluations(self) -> dict[int, dict[str, Any]]:
+        return self._record.evaluations
 
     def __repr__(self) -> str:
         return f"History({len(self.steps)} steps, {len(self.evaluations)} evaluations)"
@@ -57,40 +112,3 @@ class History:
             axes.set_ylim(0, axes.get_ylim()[1] * 1.15)
         pyplot.close(figure)  # Or a notebook would show it twice.
         return figure
-
-    def _add(self, report: StepReport) -> None:
-        if report.outputs is not None:
-            report = dataclasses.replace(report, outputs=None)
-        if report.loss.is_cpu and not self._on_device:
-            self._steps.append(report)
-            return
-        # Losses leave the device many at a time, since the host has to wait for each transfer.
-        self._on_device.append(report)
-        if len(self._on_device) >= _MOST_ON_DEVICE:
-            self._fetch()
-
-    def _fetch(self) -> None:
-        if reports := self._on_device:
-            losses = torch.stack([r.loss.to(reports[0].loss.device) for r in reports]).cpu()
-            pairs = zip(reports, losses, strict=True)
-            self._steps += [dataclasses.replace(report, loss=loss) for report, loss in pairs]
-            self._on_device = []
-
-    def _state_dict(self) -> dict[str, Any]:
-        steps = self.steps
-        return {
-            "losses": torch.stack([step.loss for step in steps]) if steps else torch.empty(0),
-            "counts": torch.tensor(
-                [(s.samples, s.grad_accum, s.retries, s.peak_memory or 0) for s in steps]
-            ),
-            "evaluations": self.evaluations,
-        }
-
-    def _load_state_dict(self, state: dict[str, Any]) -> None:
-        self.evaluations = state["evaluations"]
-        self._steps = [
-            StepReport(loss, samples, grad_accum, retries, peak or None)
-            for loss, (samples, grad_accum, retries, peak) in zip(
-                state["losses"], state["counts"].tolist(), strict=True
-            )
-        ]

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from autoaccum.reports import StepReport
 from autoaccum.training.callbacks import Callback
@@ -12,15 +12,53 @@ from autoaccum.training.callbacks import Callback
 LOG_VERSION = 1
 
 
-def _figures(trainer: Any, report: StepReport) -> dict[str, Any]:
-    return {
-        "loss": float(report.loss),
-        "samples": report.samples,
-        "grad_accum": report.grad_accum,
-        "retries": report.retries,
-        "peak_memory": report.peak_memory,
-        "lr": float(trainer.optimizers[0].param_groups[0]["lr"]),
-    }
+class _Logger(Callback):
+    """Notes the learning rate ahead of each step, since by `on_step` a scheduler has moved it."""
+
+    _output: Any
+
+    def on_fit_start(self, trainer: Any) -> None:
+        self._note_rate(trainer)
+        if trainer.rank == 0:
+            self._open(trainer)
+
+    def on_step(self, trainer: Any, report: StepReport) -> None:
+        if trainer.rank == 0:
+            figures = {
+                "loss": float(report.loss),
+                "samples": report.samples,
+                "grad_accum": report.grad_accum,
+                "retries": report.retries,
+                "peak_memory": report.peak_memory,
+                "lr": self._rate,
+            }
+            self._write_step(trainer, figures)
+            self._note_rate(trainer)
+
+    def on_evaluation(self, trainer: Any, results: dict[str, Any]) -> None:
+        if trainer.rank == 0:
+            self._write_evaluation(trainer, results)
+            self._note_rate(trainer)
+
+    def on_epoch_end(self, trainer: Any) -> None:
+        self._note_rate(trainer)
+
+    def on_fit_end(self, trainer: Any) -> None:
+        if trainer.rank == 0:
+            self._output.close()
+
+    def _note_rate(self, trainer: Any) -> None:
+        rate = trainer.optimizers[0].param_groups[0].get("lr")
+        self._rate = None if rate is None else float(rate)
+
+    def _open(self, trainer: Any) -> None:
+        raise NotImplementedError
+
+    def _write_step(self, trainer: Any, figures: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _write_evaluation(self, trainer: Any, results: dict[str, Any]) -> None:
+        raise NotImplementedError
 
 
 def _json_safe(value: Any) -> Any:
@@ -31,48 +69,38 @@ def _json_safe(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-class JsonLinesLogger(Callback):
+class JsonLinesLogger(_Logger):
     """Appends one JSON object per start, step and evaluation to `path`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path)
-        self._file: IO[bytes] | None = None
+        self._path = Path(path).expanduser()
 
-    def on_fit_start(self, trainer: Any) -> None:
-        if trainer.rank != 0:
-            return
+    def _open(self, trainer: Any) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = file = self._path.open("a+b", buffering=0)
+        self._output = file = self._path.open("a+b", buffering=0)
         if file.seek(0, os.SEEK_END):
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":  # A killed run's last line.
                 file.write(b"\n")
         self._write(trainer, "start", {})
 
-    def on_step(self, trainer: Any, report: StepReport) -> None:
-        if self._file:
-            self._write(trainer, "step", _figures(trainer, report))
+    def _write_step(self, trainer: Any, figures: dict[str, Any]) -> None:
+        self._write(trainer, "step", figures)
 
-    def on_evaluation(self, trainer: Any, results: dict[str, Any]) -> None:
+    def _write_evaluation(self, trainer: Any, results: dict[str, Any]) -> None:
         self._write(trainer, "evaluation", {"results": results})
 
-    def on_fit_end(self, trainer: Any) -> None:
-        if self._file:
-            self._file.close()
-            self._file = None
-
     def _write(self, trainer: Any, event: str, figures: dict[str, Any]) -> None:
-        if self._file:
-            head = {
-                "version": LOG_VERSION,
-                "event": event,
-                "step": trainer.step,
-                "epoch": trainer.epoch,
-            }
-            self._file.write(json.dumps(_json_safe(head | figures), default=str).encode() + b"\n")
+        head = {
+            "version": LOG_VERSION,
+            "event": event,
+            "step": trainer.step,
+            "epoch": trainer.epoch,
+        }
+        self._output.write(json.dumps(_json_safe(head | figures), default=str).encode() + b"\n")
 
 
-class TensorBoardLogger(Callback):
+class TensorBoardLogger(_Logger):
     """Writes `train/...` and `eval/...` scalars to the event folder `folder`."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -80,27 +108,20 @@ class TensorBoardLogger(Callback):
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
             raise ImportError("This logger needs TensorBoard: `pip install tensorboard`.") from None
-        self._open = lambda purge_step: SummaryWriter(os.fspath(folder), purge_step=purge_step)
-        self._writer: Any = None
+        self._writer_class, self._folder = SummaryWriter, os.path.expanduser(folder)
 
-    def on_fit_start(self, trainer: Any) -> None:
-        if trainer.rank == 0:  # On resuming, hides the steps that came after the checkpoint.
-            self._writer = self._open(trainer.step + 1 if trainer.step else None)
+    def _open(self, trainer: Any) -> None:
+        # On resuming, hides the steps that came after the checkpoint.
+        purge_step = trainer.step + 1 if trainer.step else None
+        self._output = self._writer_class(self._folder, purge_step=purge_step)
 
-    def on_step(self, trainer: Any, report: StepReport) -> None:
-        if self._writer:
-            self._write("train", _figures(trainer, report), trainer.step)
+    def _write_step(self, trainer: Any, figures: dict[str, Any]) -> None:
+        self._write("train", figures, trainer.step)
 
-    def on_evaluation(self, trainer: Any, results: dict[str, Any]) -> None:
-        if self._writer:
-            self._write("eval", results, trainer.step)
-
-    def on_fit_end(self, trainer: Any) -> None:
-        if self._writer:
-            self._writer.close()
-            self._writer = None
+    def _write_evaluation(self, trainer: Any, results: dict[str, Any]) -> None:
+        self._write("eval", results, trainer.step)
 
     def _write(self, group: str, figures: dict[str, Any], step: int) -> None:
         for name, value in figures.items():
             if isinstance(value, int | float):
-                self._writer.add_scalar(f"{group}/{name}", value, step)
+                self._output.add_scalar(f"{group}/{name}", value, step)

@@ -29,22 +29,34 @@ class Watch:
         if not isinstance(spec, str):
             raise TypeError(f'{spec!r} does not name a result. Give a name such as "loss".')
         direction, _, name = spec.partition(":")
-        self._direction, self.name = (
-            (direction, name) if direction in ("min", "max") else ("", spec)
+        self._stated = direction in ("min", "max") and bool(name)
+        self.name = name if self._stated else spec
+        self._higher_is_better = (
+            direction == "max" if self._stated else not _LOWER_IS_BETTER.search(spec.lower())
         )
 
-    def score(self, results: Mapping[str, Any], metrics: "Metrics") -> float:
+    def aim(self, metrics: "Metrics", evaluates: bool, user: str) -> None:
+        """Learns which way is better. Raises now, not after hours, if there will be no result."""
+        if not evaluates:
+            raise ValueError(f"{user} follows evaluation results. Pass `eval_dataloader=`.")
+        names = ["loss", *metrics.by_name]
+        if not any(self.name == name or self.name.startswith(f"{name}/") for name in names):
+            raise ValueError(f"{user} follows {self.name!r}, but evaluation gives only {names}.")
+        higher = getattr(metrics.by_name.get(self.name), "higher_is_better", None)
+        if not self._stated and higher is not None:
+            self._higher_is_better = higher
+
+    def score(self, results: Mapping[str, Any]) -> float:
         """The result, with its sign turned so that lower is better."""
         if not isinstance(results.get(self.name), float):
+            numbers = [name for name, value in results.items() if isinstance(value, float)]
             raise ValueError(
-                f"Evaluation gives no number called {self.name!r}. Choose from {list(results)}."
+                f"Evaluation gives no number called {self.name!r}. Choose from {numbers}."
             )
-        higher = getattr(metrics.by_name.get(self.name), "higher_is_better", None)
-        if self._direction or higher is None:
-            higher = self._direction == "max" or (
-                not self._direction and not _LOWER_IS_BETTER.search(self.name.lower())
-            )
-        return -results[self.name] if higher else results[self.name]
+        return -results[self.name] if self._higher_is_better else results[self.name]
+
+    def __str__(self) -> str:
+        return f"{'max' if self._higher_is_better else 'min'}:{self.name}"
 
 
 class Metrics:
@@ -55,7 +67,7 @@ class Metrics:
             listed = [metrics] if callable(metrics) else as_list(metrics)
             named = [(getattr(m, "__name__", type(m).__name__), m) for m in listed]
         self.by_name: dict[str, Any] = dict(named)
-        usable = all(callable(metric) or _is_stateful(metric) for _, metric in named)
+        usable = all((callable(m) or _is_stateful(m)) and not isinstance(m, type) for _, m in named)
         if not usable or len(self.by_name) < len(named) or "loss" in self.by_name:
             raise ValueError(
                 '`metrics` must map distinct names, other than "loss", to torchmetrics objects or '
@@ -67,14 +79,6 @@ class Metrics:
                 metric.to(device)
         self._device, self._peers = device, peers
         self._batches: list[tuple[Any, Any]] = []
-
-    def require(self, watch: Watch, has_loader: bool, user: str) -> None:
-        """Raises now, rather than after hours of training, if `watch` will find nothing."""
-        if not has_loader:
-            raise ValueError(f"{user} follows evaluation results. Pass `eval_dataloader=`.")
-        names = ["loss", *self.by_name]
-        if not any(watch.name == name or watch.name.startswith(f"{name}/") for name in names):
-            raise ValueError(f"{user} follows {watch.name!r}, but evaluation gives only {names}.")
 
     def reset(self) -> None:
         self._batches = []

@@ -8,12 +8,13 @@ import shutil
 import uuid
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from autoaccum.memory.oom import recognise
 from autoaccum.step.peers import Solo
 from autoaccum.training import shards
 
@@ -60,10 +61,7 @@ def write(path: Path, state: dict[str, Any], peers: Solo) -> None:
             peers.vote()
         if peers.rank == 0:
             header = {"version": FORMAT_VERSION, "shards": folder.name if sharded else None}
-            with partial.open("wb") as file:
-                torch.save(header | state, file)
-                file.flush()
-                os.fsync(file.fileno())
+            _write_through(partial, header | state)
             partial.replace(path)
             _sync(path.parent)
             _remove_shards(path, but=folder)
@@ -78,14 +76,15 @@ def write(path: Path, state: dict[str, Any], peers: Solo) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        _verify(file)
     try:
-        with zipfile.ZipFile(path) as archive:  # torch.load itself ignores the checksums.
-            if corrupt := archive.testzip():
-                raise Damaged(f"wrong checksum in {corrupt}")
         state = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError(f"{path} holds pickled code, so it is no autoaccum checkpoint.") from None
-    except (zipfile.BadZipFile, EOFError, RuntimeError, UnicodeDecodeError) as error:
+    except RuntimeError as error:
+        if recognise(error):  # The machine's fault, not the file's.
+            raise
         raise Damaged(str(error)) from None
     if not isinstance(state, dict) or not isinstance(state.get("version"), int):
         raise ValueError(f"{path} is not an autoaccum checkpoint. Use another folder.")
@@ -104,6 +103,31 @@ def read(path: Path) -> dict[str, Any]:
 def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
     _remove_shards(path)
+
+
+def _write_through(path: Path, state: dict[str, Any]) -> None:
+    checksums = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        with path.open("wb") as file:
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+    finally:
+        torch.serialization.set_crc32_options(checksums)
+
+
+def _verify(file: IO[bytes]) -> None:
+    """torch.load itself ignores the checksums."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # torch would skip an entry marked as a folder, and return uninitialised memory.
+            marked = (entry.filename for entry in archive.infolist() if entry.external_attr & 0x10)
+            corrupt = archive.testzip() or next(marked, None)
+    except Exception as error:  # zipfile raises a dozen kinds, depending on the byte that is wrong.
+        raise Damaged(str(error) or type(error).__name__) from None
+    if corrupt:
+        raise Damaged(f"its entry {corrupt!r} is corrupt")
 
 
 def _remove_shards(path: Path, but: Path | None = None) -> None:

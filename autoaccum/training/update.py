@@ -7,32 +7,16 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from autoaccum.memory.devices import resident_tensors
 from autoaccum.memory.oom import recognise, release_frames
-from autoaccum.memory.probe import step_temporary_bytes
+from autoaccum.memory.probe import missing_state_bytes, step_temporary_bytes
 from autoaccum.memory.sizes import format_size
+from autoaccum.memory.tracker import bytes_of
+from autoaccum.step.workspace import Workspace
 
-
-def checked_optimizers(optimizers: list[Any], model: torch.nn.Module) -> list[Optimizer]:
-    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
-        raise TypeError(
-            "`optimizers` must be a torch optimizer or a list of them, such as "
-            "`torch.optim.AdamW(model.parameters())`."
-        )
-    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
-        raise ValueError(
-            "LBFGS runs its own closure. Call `Accumulator.backward` from that closure instead of "
-            "using the Trainer."
-        )
-    trained = {id(p) for optimizer in optimizers for p in _parameters_of(optimizer)}
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
-    own = set(map(id, model.parameters()))
-    if own and not own & trained:
-        raise ValueError(
-            "`optimizers` holds none of the model's parameters. Build it from "
-            "`model.parameters()`, after any `fully_shard`."
-        )
-    return optimizers
+# For others, the size of the state is only a guess.
+_KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+_CURE = "Use `fused=True`, an optimizer with less state, fewer trained parameters or more memory"
 
 
 class Update:
@@ -54,13 +38,6 @@ class Update:
             raise ValueError(
                 f"clip_grad_norm={clip_grad_norm!r} is not a norm. Give a positive number, or None."
             )
-        for scheduler in schedulers:
-            owner = getattr(scheduler, "optimizer", optimizers[0])
-            if not hasattr(scheduler, "step") or owner not in optimizers:
-                raise ValueError(
-                    f"{type(scheduler).__name__} is not a scheduler of any of `optimizers`. Build "
-                    "it from an optimizer that the Trainer is given."
-                )
         self.optimizers, self.schedulers, self.scaler = optimizers, schedulers, scaler
         self.plateaus = [s for s in schedulers if isinstance(s, ReduceLROnPlateau)]
         timed = [s for s in schedulers if s not in self.plateaus]
@@ -69,13 +46,17 @@ class Update:
         )
         self._clip_grad_norm = clip_grad_norm
         self.torn = False  # True while some parameters may be updated and others not.
+        self._room_checked = False
 
     def zero_grad(self, parameters: list[torch.Tensor]) -> None:
         """Clears what the optimizers train and, so that nothing piles up, the model's others."""
         for parameter in (*parameters, *self.parameters()):
             parameter.grad = None
 
-    def apply(self) -> None:
+    def apply(self, space: Workspace) -> None:
+        if not self._room_checked:
+            self._require_room(space)
+            self._room_checked = True
         self.torn = True
         try:
             stepped = self._step()
@@ -87,13 +68,12 @@ class Update:
             raise RuntimeError(
                 "The optimizer step ran out of memory, which no split can cure. Some parameters "
                 "may be updated and others not, so the step is neither repeated nor checkpointed. "
-                f"Beside its state it needs about {needed}. Use `fused=True`, an optimizer with "
-                "less state, or more memory, and resume from a checkpoint."
+                f"Beside its state it needs about {needed}. {_CURE}, and resume from a checkpoint."
             ) from error
+        self.torn = False
         if stepped:
             for scheduler in self._per_step:
                 scheduler.step()
-        self.torn = False
 
     def end_epoch(self) -> None:
         for scheduler in self._per_epoch:
@@ -105,30 +85,68 @@ class Update:
             watched = "loss" if scheduler.mode == "min" else list(results)[1]
             scheduler.step(results[watched])
 
-    def _step(self) -> bool:
-        scaler = self.scaler
-        active = self.optimizers
-        if scaler is not None:  # It refuses an optimizer without gradients.
-            active = [o for o in active if any(p.grad is not None for p in _parameters_of(o))]
-        if self._clip_grad_norm is not None:
-            for optimizer in active if scaler else ():
-                scaler.unscale_(optimizer)  # type: ignore[union-attr]
-            torch.nn.utils.clip_grad_norm_(
-                list(dict.fromkeys(self.parameters())), self._clip_grad_norm
+    def _require_room(self, space: Workspace) -> None:
+        """Raises if the state that the first step creates clearly cannot fit."""
+        known = [
+            optimizer
+            for optimizer in self.optimizers
+            if type(optimizer) in _KNOWN
+            and all(p.grad is not None for p in parameters_of(optimizer) if p.requires_grad)
+        ]
+        state = missing_state_bytes(known)
+        if not state or len(space.devices) > 1:
+            return
+        free = space.memory.available()
+        if space.device.type == "cpu":  # Whose `available` errs on the low side.
+            resident = bytes_of(resident_tensors(space.model, self.optimizers))
+            free = (space.memory.capacity() or 0) - resident
+        needed = state + step_temporary_bytes(known) // 2  # The temporaries are an upper bound.
+        if free is not None and needed > free:
+            raise RuntimeError(
+                "The optimizer step would run out of memory: it needs at least "
+                f"{format_size(needed)}, and {format_size(max(free, 0))} is free beside the "
+                "weights and gradients. No split can cure that, and no weight has changed. "
+                f"{_CURE}."
             )
-        if scaler is None:
+
+    def _step(self) -> bool:
+        """Whether the step was taken."""
+        if self.scaler is not None and self.scaler.is_enabled():
+            return self._scaled_step(self.scaler)
+        self._clip()
+        for optimizer in self.optimizers:
+            optimizer.step()
+        return True
+
+    def _scaled_step(self, scaler: torch.amp.GradScaler) -> bool:
+        # The scaler refuses an optimizer without gradients.
+        active = [o for o in self.optimizers if any(p.grad is not None for p in parameters_of(o))]
+        if not active:
+            return False
+        if self._clip_grad_norm is not None or len(active) > 1:
             for optimizer in active:
-                optimizer.step()
-            return True
+                scaler.unscale_(optimizer)
+        if len(active) > 1:
+            # All step or none does: clipping would spread one's overflow to the others.
+            gradients = [p.grad for p in self.parameters() if p.grad is not None]
+            if not torch.nn.utils.get_total_norm(gradients).isfinite():
+                scaler.update()
+                return False
+        self._clip()
         scale = scaler.get_scale()
         for optimizer in active:
             scaler.step(optimizer)
         scaler.update()
         return scaler.get_scale() >= scale  # It shrinks exactly when a step is skipped.
 
+    def _clip(self) -> None:
+        if self._clip_grad_norm is not None:
+            parameters = list(dict.fromkeys(self.parameters()))
+            torch.nn.utils.clip_grad_norm_(parameters, self._clip_grad_norm)
+
     def parameters(self) -> list[torch.Tensor]:
-        return [p for optimizer in self.optimizers for p in _parameters_of(optimizer)]
+        return [p for optimizer in self.optimizers for p in parameters_of(optimizer)]
 
 
-def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

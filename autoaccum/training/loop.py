@@ -1,0 +1,160 @@
+"""What `Trainer.fit` does, from the whole run down to one step."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from autoaccum.step.modes import eval_mode
+from autoaccum.step.snapshot import RandomState
+from autoaccum.training.callbacks import Callback
+from autoaccum.training.duration import Duration, Interval
+from autoaccum.training.evaluator import Evaluator
+from autoaccum.training.interrupts import Interrupts, cut_short
+from autoaccum.training.run import Run
+from autoaccum.training.saver import Saver
+
+
+class Loop:
+    def __init__(
+        self,
+        run: Run,
+        evaluator: Evaluator,
+        eval_every: Duration,
+        saver: Saver | None,
+        listeners: list[Callback],
+    ) -> None:
+        self.stopping = False
+        self._run, self._clock, self._peers = run, run.clock, run.space.peers
+        self._evaluator, self._saver, self._listeners = evaluator, saver, listeners
+        self._eval_interval = Interval(eval_every, run.feed.epoch_steps)
+        self._interrupts = Interrupts()
+        self._signal = 0  # As of the latest vote, since all ranks must take the same path.
+
+    def fit(self, trainer: Any, resume: bool) -> None:
+        with self._peers.sharing_errors(), contextlib.ExitStack() as cleanup:
+            self._begin(resume)
+            cleanup.enter_context(self._interrupts)
+            self._start_listeners(trainer, cleanup)
+            try:
+                with self._peers.sharing_errors():
+                    self._train(trainer)
+            except Exception as error:
+                if not cut_short(error):
+                    raise
+                self._run.feed.take_back(self._clock.epoch, self._clock.epoch_step)
+            if self._saver:
+                self._saver.save()
+            self._is_over()  # A failure or a signal in the last step must reach every rank too.
+        if signal := self._signal or self._interrupts.signal:
+            self._interrupts.leave(signal)
+
+    def _begin(self, resume: bool) -> None:
+        self.stopping = False
+        if self._saver:
+            self._saver.begin(resume)
+        elif resume:
+            raise ValueError(
+                "`resume=True` needs `checkpoints=Checkpoints(folder)` on the Trainer."
+            )
+        else:
+            self._run.begin(None)
+
+    def _start_listeners(self, trainer: Any, cleanup: contextlib.ExitStack) -> None:
+        model, chance = self._run.model, RandomState(self._run.space.devices)
+        if not model.training:  # Otherwise layers that the user has frozen stay frozen.
+            cleanup.enter_context(eval_mode(model))  # Puts every layer's mode back at the end.
+            model.train()
+        for listener in self._listeners:
+            listener.on_fit_start(trainer)
+            cleanup.callback(listener.on_fit_end, trainer)
+        if self._clock.step:  # An unbroken run would not have started them here.
+            chance.restore()
+        if self._saver:
+            self._saver.rehearse()
+
+    def _train(self, trainer: Any) -> None:
+        clock = self._clock
+        if clock.epoch_step and self._eval_interval.ends_with_step(clock.step):
+            self._announce(trainer, self._evaluate_once())  # In case a signal cut it short.
+        while not self._must_leave(over := self._is_over()):
+            self._train_epoch(trainer, over)
+        if not self._signal:
+            self._announce(trainer, self._evaluate_once(), scheduled=False)
+            clock.finished = True
+
+    def _train_epoch(self, trainer: Any, over: bool) -> None:
+        clock, saver = self._clock, self._saver
+        for batches in self._run.feed.steps(clock.epoch, clock.epoch_step, self._interrupts):
+            if over:  # The loader is longer than it claims.
+                break
+            self._train_step(trainer, batches)
+            if self._eval_interval.ends_with_step(clock.step):
+                self._announce(trainer, self._evaluate())
+            if saver and saver.interval.ends_with_step(clock.step):
+                saver.save()
+            if (over := self._is_over()) and self._must_leave(over):
+                return
+        self._end_epoch(trainer)
+
+    def _train_step(self, trainer: Any, batches: Iterable[Any]) -> None:
+        run = self._run
+        run.update.zero_grad(run.space.parameters)
+        report = run.accumulator.backward_all(batches)
+        with run.space.limited():
+            run.update.apply(run.space)
+        run.clock.step += 1
+        run.clock.epoch_step += 1
+        run.record.add(report)
+        for listener in self._listeners:
+            listener.on_step(trainer, report)
+
+    def _end_epoch(self, trainer: Any) -> None:
+        run, clock = self._run, self._clock
+        if not clock.epoch_step:
+            raise ValueError(
+                f"`train_dataloader` gave no batches in epoch {clock.epoch + 1}. If it is an "
+                "iterator, which can be read only once, use a list or a DataLoader."
+            )
+        # First, so that the epoch is still open if a signal cuts the evaluation short.
+        results = self._evaluate() if self._eval_interval.ends_with_epoch(clock.epoch + 1) else None
+        run.update.end_epoch()
+        if run.update.plateaus and self._evaluator.feed is None:
+            run.update.observe({"loss": run.record.mean_loss(clock.epoch_step)})
+        clock.epoch += 1
+        clock.epoch_step = 0
+        self._announce(trainer, results)
+        for listener in self._listeners:
+            listener.on_epoch_end(trainer)
+        if self._saver and self._saver.interval.ends_with_epoch(clock.epoch):
+            self._saver.save()
+
+    def _evaluate(self) -> dict[str, Any] | None:
+        if self._evaluator.feed is None:
+            return None
+        self._run.update.zero_grad(self._run.space.parameters)  # Leaves it their memory.
+        return self._evaluator.evaluate(interrupts=self._interrupts)
+
+    def _evaluate_once(self) -> dict[str, Any] | None:
+        return None if self._clock.step in self._run.record.evaluations else self._evaluate()
+
+    def _announce(
+        self, trainer: Any, results: dict[str, Any] | None, scheduled: bool = True
+    ) -> None:
+        if results is None:
+            return
+        self._run.record.evaluations[self._clock.step] = results
+        if scheduled:
+            self._run.update.observe(results)
+        if self._saver:  # Before any callback can change the weights that were evaluated.
+            self._saver.save_if_best(results)
+        for listener in self._listeners:
+            listener.on_evaluation(trainer, results)
+
+    def _is_over(self) -> bool:
+        stopping, self._signal = self._peers.vote(self.stopping, self._interrupts.signal)
+        return bool(stopping or self._signal) or self._clock.is_up()
+
+    def _must_leave(self, over: bool) -> bool:
+        """After an epoch's last step the epoch is finished off first, unless a signal came."""
+        at_epoch_end = self._clock.epoch_step == self._run.feed.epoch_steps
+        return over and (not at_epoch_end or bool(self._signal))

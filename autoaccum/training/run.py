@@ -1,0 +1,84 @@
+"""Everything that changes during a run, and so everything that a checkpoint holds."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from autoaccum.accumulator import Accumulator
+from autoaccum.step.snapshot import RandomState
+from autoaccum.step.workspace import Workspace
+from autoaccum.training import state
+from autoaccum.training.callbacks import Callback
+from autoaccum.training.duration import Clock
+from autoaccum.training.feed import Feed
+from autoaccum.training.history import Record
+from autoaccum.training.storage import storable
+from autoaccum.training.update import Update
+
+
+@dataclass
+class Run:
+    model: nn.Module
+    space: Workspace
+    accumulator: Accumulator
+    update: Update
+    feed: Feed
+    clock: Clock
+    callbacks: list[Callback]
+    record: Record = field(default_factory=Record)
+
+    def begin(self, saved: dict[str, Any] | None) -> None:
+        """Goes on from a checkpoint, or else counts from zero with the weights as they are."""
+        if self.update.torn and saved is None:
+            raise RuntimeError(
+                "An optimizer step failed halfway, so the model may be half updated. Resume from a "
+                "checkpoint, or build the model and its optimizers again."
+            )
+        self.clock.reset()
+        self.record = Record()
+        if saved:
+            self._load_state_dict(saved)
+        self.update.torn = False
+        # With one seed, every rank would draw the same dropout masks and noise.
+        if (rank := self.space.peers.rank) >= (len(saved["ranks"]) if saved else 1):
+            torch.manual_seed(int(torch.randint(2**62, ())) + rank)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {
+            "random": RandomState(self.space.devices).state,
+            "device": self.space.device.type,
+            "feed": self.feed.state_dict(),
+            "accumulator": self.accumulator.state_dict(),
+            "callbacks": {
+                name: [callback.state_dict() for callback in callbacks]
+                for name, callbacks in _by_class(self.callbacks).items()
+            },
+        }
+        return state.collect(self.model, self.update) | {
+            "position": self.clock.state_dict(),
+            "history": self.record.state_dict(),
+            "ranks": self.space.peers.gather(storable(own)),
+        }
+
+    def _load_state_dict(self, saved: dict[str, Any]) -> None:
+        state.restore(self.model, self.update, saved)
+        self.clock.load_state_dict(saved["position"])
+        self.record.load_state_dict(saved["history"])
+        own = saved["ranks"][self.space.peers.rank % len(saved["ranks"])]
+        self.accumulator.load_state_dict(own["accumulator"])
+        self.feed.load_state_dict(own["feed"])
+        # By class, so that a resumed run may have a logger more or less.
+        for name, callbacks in _by_class(self.callbacks).items():
+            for callback, kept in zip(callbacks, own["callbacks"].get(name, ()), strict=False):
+                callback.load_state_dict(kept)
+        devices = self.space.devices if own["device"] == self.space.device.type else ()
+        RandomState.of(own["random"], devices).restore()
+
+
+def _by_class(callbacks: list[Callback]) -> dict[str, list[Callback]]:
+    groups: dict[str, list[Callback]] = {}
+    for callback in callbacks:
+        groups.setdefault(type(callback).__name__, []).append(callback)
+    return groups

@@ -1,0 +1,60 @@
+"""Saves a run at the moments that `Checkpoints` asks for, and restores it."""
+
+import logging
+import math
+from typing import Any
+
+from autoaccum.training.checkpoints import Checkpoints
+from autoaccum.training.duration import Duration, Interval
+from autoaccum.training.folder import Folder
+from autoaccum.training.metrics import Watch
+from autoaccum.training.run import Run
+from autoaccum.training.storage import storable
+
+logger = logging.getLogger("autoaccum")
+
+
+class Saver:
+    def __init__(self, checkpoints: Checkpoints, run: Run) -> None:
+        if not isinstance(checkpoints, Checkpoints):
+            raise TypeError(f"`checkpoints` must be `Checkpoints(folder)`, not {checkpoints!r}.")
+        self.interval = Interval(Duration.parse(checkpoints.every, "every"), run.feed.epoch_steps)
+        self.watch = None if checkpoints.best is None else Watch(checkpoints.best)
+        self._run = run
+        self._folder = Folder(checkpoints.folder, checkpoints.keep, run.space.peers)
+        self._best_score = math.inf
+        self._saved_at = self._moment()
+
+    def begin(self, resume: bool) -> None:
+        """Begins the run, from the newest checkpoint if there is one."""
+        self._folder.open(resume)
+        # From its own file, which may be newer than the step that the run goes back to.
+        self._best_score = self._score_of(self._folder.read_best() if self.watch else None)
+        self._run.begin(self._folder.read_newest())
+        self._saved_at = self._moment()
+        if self._run.clock.step:
+            logger.info("Resuming at step %d", self._run.clock.step)
+
+    def rehearse(self) -> None:
+        """Raises now, not after an epoch, if some state cannot be saved."""
+        storable(self._run.state_dict())
+
+    def save(self) -> None:
+        if self._moment() != self._saved_at:
+            self._folder.write(self._run.state_dict(), self._run.clock.step)
+            self._saved_at = self._moment()
+
+    def save_if_best(self, results: dict[str, Any]) -> None:
+        if self.watch is None:
+            return
+        score = self.watch.score(results)
+        if self._run.space.peers.vote(score < self._best_score)[0]:
+            self._folder.write_best(self._run.state_dict() | {"best": {str(self.watch): score}})
+            self._best_score = score
+
+    def _score_of(self, best: dict[str, Any] | None) -> float:
+        return (best or {}).get("best", {}).get(str(self.watch), math.inf)
+
+    def _moment(self) -> tuple[int, int, int]:
+        run = self._run
+        return run.clock.step, run.clock.epoch, len(run.record.evaluations)
