@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from autoaccum.memory.tracker import local_part
 from autoaccum.step.peers import Solo
 from autoaccum.step.ranks import Ranks, Replicated
 
@@ -22,21 +23,29 @@ def _is_sharded(model: nn.Module) -> bool:
 
 
 def is_parallel(model: nn.Module) -> bool:
-    return _is_sharded(model) or any(
-        isinstance(m, DistributedDataParallel) for m in model.modules()
-    )
+    if any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__):
+        raise ValueError(
+            "DeepSpeed runs its own backward, which cannot be retried. Use `fully_shard` or "
+            "DistributedDataParallel."
+        )
+    if _is_sharded(model):
+        return True
+    if any(local_part(parameter) is not parameter for parameter in model.parameters()):
+        raise ValueError(
+            "Tensor parallelism (DTensor parameters without `fully_shard`) cannot be retried "
+            "safely. Use `fully_shard` or DistributedDataParallel."
+        )
+    composable = sys.modules.get("torch.distributed._composable.replicate")
+    if composable and any(isinstance(module, composable.DDP) for module in model.modules()):
+        raise ValueError("`replicate` cannot be retried safely. Use DistributedDataParallel.")
+    return any(isinstance(module, DistributedDataParallel) for module in model.modules())
 
 
 def ranks_of(model: nn.Module) -> Ranks:
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
-    if not (dist.is_available() and dist.is_initialized() and is_parallel(model)):
+    if not (dist.is_available() and is_parallel(model)):
         return Ranks(model, Solo())
-    if any(isinstance(module, nn.SyncBatchNorm) and module.training for module in model.modules()):
-        raise ValueError(
-            "SyncBatchNorm communicates in forward, and would hang ranks whose splits differ. Keep "
-            "plain BatchNorm and pass `batchnorm_group=`."
-        )
     if isinstance(model, DistributedDataParallel):
         return Replicated(model)
     if not _is_sharded(model):

@@ -30,6 +30,10 @@ class PeerFailed(BaseException):
         self.out_of_memory = out_of_memory
 
 
+class _Fatal(BaseException):
+    """Stops every rank. No `RuntimeError` on its way out, or its text could pass for an OOM's."""
+
+
 class Solo:
     """The only process."""
 
@@ -56,7 +60,7 @@ class Peers(Solo):
         self.size, self.rank = dist.get_world_size(), dist.get_rank()
         # On gloo, so that a vote needs no device memory and does not queue behind NCCL.
         if dist.group.WORLD not in _side_groups:
-            _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+            _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_timeout())
         self._group = _side_groups[dist.group.WORLD]
 
     def vote(self, *numbers: int, place: int = 0) -> list[int]:
@@ -64,11 +68,10 @@ class Peers(Solo):
         if status != _FINE:
             raise PeerFailed(status == _OUT_OF_MEMORY)
         if highest != -lowest:
-            raise known_to_all(
-                RuntimeError(
-                    "The ranks are out of step. All must make the same calls, and under FSDP2 run "
-                    "the same layers and loss terms for every micro-batch."
-                )
+            raise _Fatal(
+                "The ranks are out of step. All must make the same calls, and under FSDP2 run the "
+                "same layers and loss terms for every micro-batch. For branches inside one sharded "
+                "module, call `model.set_reduce_scatter_unused_params(True)`."
             )
         return largest[: len(numbers)]
 
@@ -83,10 +86,12 @@ class Peers(Solo):
     def sharing_errors(self) -> Iterator[None]:
         try:
             yield
+        except _Fatal as fatal:
+            raise known_to_all(RuntimeError(str(fatal))) from None
         except BaseException as error:
             if not getattr(error, "known_to_all_ranks", False):
                 known_to_all(error)
-                with contextlib.suppress(RuntimeError):  # The others may be gone already.
+                with contextlib.suppress(_Fatal, RuntimeError):  # The others may be gone already.
                     self._cast(_FATAL, cause=f"{type(error).__name__}: {error}")
             raise
 
@@ -101,7 +106,7 @@ class Peers(Solo):
             result = ballot.tolist()
         if result[0] == _FATAL:
             causes = [f"Rank {r} failed: {c}" for r, c in enumerate(self._gather(cause)) if c]
-            raise known_to_all(RuntimeError("\n".join(causes)))
+            raise _Fatal("\n".join(causes))
         return result
 
     def _gather(self, value: Any) -> list[Any]:
@@ -109,6 +114,15 @@ class Peers(Solo):
         with uncounted():
             dist.all_gather_object(values, value, self._group)
         return values
+
+
+def _timeout() -> datetime.timedelta | None:
+    """The one that the user gave the default group, where its backend tells."""
+    world: Any = dist.group.WORLD
+    try:
+        return world._get_backend(world._device_types[0]).options._timeout
+    except (AttributeError, IndexError):
+        return None
 
 
 def known_to_all(error: BaseException) -> BaseException:

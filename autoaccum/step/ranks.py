@@ -9,7 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autoaccum.memory.policy import Plan
 from autoaccum.step.batchnorm import wrapped_forward
+from autoaccum.step.modes import with_gradients
 from autoaccum.step.peers import Peers, Solo, known_to_all
+
+_CHANGED = "Parameters were frozen or unfrozen after DDP was set up. Wrap the model again."
 
 
 class Ranks:
@@ -20,6 +23,15 @@ class Ranks:
     def __init__(self, model: nn.Module, peers: Solo) -> None:
         self.model = model  # What `compute_loss` is given.
         self.peers = peers
+        self._synced = [m for m in model.modules() if isinstance(m, nn.SyncBatchNorm)]
+        self.refuse_synced_layers()
+
+    def refuse_synced_layers(self) -> None:
+        if self.peers.size > 1 and any(layer.training for layer in self._synced):
+            raise ValueError(
+                "SyncBatchNorm communicates in forward, and would hang ranks whose splits differ. "
+                "Keep plain BatchNorm and pass `batchnorm_group=`."
+            )
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the micro-batches of a step."""
@@ -47,18 +59,18 @@ class Replicated(Ranks):
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         require_all_ranks(ddp.process_group.size(), "DistributedDataParallel")
-        if getattr(ddp, "_delay_all_reduce_params", None) or ddp.mixed_precision is not None:
+        if ddp._delay_all_reduce_params or ddp.mixed_precision or ddp._use_python_reducer:
             raise ValueError(
-                "DDP's `delay_all_reduce_named_params` and `mixed_precision` communicate during "
-                "backward, where a retry would hang. Leave them out."
+                "DDP's `delay_all_reduce_named_params`, `mixed_precision` and Python reducer "
+                "communicate during backward, where a retry would hang. Leave them out."
             )
         super().__init__(ddp.module if isinstance(ddp, HiddenDDP) else ddp, Peers())
-        self._ddp = ddp
-        self._trained = self._find_trained()
-        self._sparse = {id(m.weight) for m in ddp.modules() if getattr(m, "sparse", None) is True}
-        self._primed = not ddp.static_graph
+        self._adopt(ddp)
+        if len(self._trained) != ddp._get_ddp_logging_data()["num_parameter_tensors"]:
+            raise ValueError(_CHANGED)
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
+        self.refuse_synced_layers()
         return wrapped_forward([self._ddp], lambda ddp, _, *args, **kw: ddp.module(*args, **kw))
 
     def protect_gradients(self) -> None:
@@ -68,47 +80,60 @@ class Replicated(Ranks):
                     parameter.grad = parameter.grad.clone()
 
     def reduce(self, leaves: list[Tensor]) -> None:
-        require_shared(leaves, self._trained)
-        if len(self._find_trained()) != len(self._trained):
-            raise ValueError(
-                "Parameters were frozen after DDP was set up. Wrap the model again, or make a new "
-                "Trainer."
-            )
-        unused = {index for index, p in enumerate(self._trained) if p.grad is None}
-        for parameter in (self._trained[index] for index in unused):
-            zeros = torch.zeros_like(parameter)
-            parameter.grad = zeros.to_sparse(1) if id(parameter) in self._sparse else zeros
-        if self.peers.vote(len(unused))[0]:
+        trained = _trained_by(self._ddp)
+        changed = list(map(id, trained)) != list(map(id, self._trained))
+        if changed and not isinstance(self._ddp, HiddenDDP):
+            raise ValueError(_CHANGED)
+        require_shared([p for p in leaves if isinstance(p, nn.Parameter)], trained)
+        unused = {index for index, p in enumerate(trained) if p.grad is None}
+        for parameter in (trained[index] for index in unused):
+            parameter.grad = self._zeros_for(parameter)
+        if self.peers.vote(len(unused), place=-len(trained))[0]:
             unused = set.intersection(*self.peers.gather(unused))
         try:
+            if changed:
+                self._adopt(HiddenDDP(self.model))
             self._run_reducer()
         except BaseException as error:
             raise known_to_all(error) from None  # The others are inside it, and cannot hear a vote.
         for index in unused:
-            self._trained[index].grad = None
+            trained[index].grad = None
+
+    def _adopt(self, ddp: DistributedDataParallel) -> None:
+        self._ddp, self._trained = ddp, _trained_by(ddp)
+        self._sparse = {id(m.weight) for m in ddp.modules() if getattr(m, "sparse", None) is True}
+        if ddp.static_graph:  # Its first reduction only records the graph, and must come first.
+            self.protect_gradients()
+            earlier = [parameter.grad for parameter in self._trained]
+            for parameter in self._trained:
+                parameter.grad = self._zeros_for(parameter)
+            self._run_reducer()
+            for parameter, grad in zip(self._trained, earlier, strict=True):
+                parameter.grad = grad
+
+    def _zeros_for(self, parameter: Tensor) -> Tensor:
+        zeros = torch.zeros_like(parameter)
+        return zeros.to_sparse(1) if id(parameter) in self._sparse else zeros
 
     def _run_reducer(self) -> None:
         """Drives DDP's own reducer, so that its buckets and the user's hooks still apply."""
         ddp = self._ddp
-        if not self._primed:  # A static graph's first reduction only records the order.
-            self._primed = True
-            grads = [parameter.grad for parameter in self._trained]
-            for parameter in self._trained:
-                parameter.grad = torch.zeros_like(parameter)
-            self._run_reducer()
-            for parameter, grad in zip(self._trained, grads, strict=True):
-                parameter.grad = grad
         ddp.require_forward_param_sync = True
         synced, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True
         vars(ddp)["_run_ddp_forward"] = lambda *_: _Touch.apply(*self._trained)
         try:
-            DistributedDataParallel.forward(ddp, None).backward()
+            with with_gradients():
+                DistributedDataParallel.forward(ddp, None).backward()
         finally:
             del vars(ddp)["_run_ddp_forward"]
             ddp.require_backward_grad_sync = synced
 
-    def _find_trained(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self._ddp.parameters() if parameter.requires_grad]
+
+def _trained_by(ddp: DistributedDataParallel) -> list[nn.Parameter]:
+    ignored = ddp.parameters_to_ignore
+    return [
+        p for name, p in ddp.module.named_parameters() if p.requires_grad and name not in ignored
+    ]
 
 
 class _Touch(torch.autograd.Function):
@@ -135,7 +160,7 @@ def require_all_ranks(size: int, name: str) -> None:
 def require_shared(leaves: list[Tensor], shared: list[Any]) -> None:
     known = set(map(id, shared))
     for leaf in leaves:
-        if isinstance(leaf, nn.Parameter) and leaf.requires_grad and id(leaf) not in known:
+        if leaf.requires_grad and id(leaf) not in known:
             raise ValueError(
                 f"A parameter of shape {tuple(leaf.shape)} is trained but not shared between the "
                 "ranks. Make it a trainable part of the model before the model is wrapped."

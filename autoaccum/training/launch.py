@@ -21,7 +21,10 @@ def _launched() -> bool:
 def choose_device(request: str | torch.device, model: nn.Module) -> torch.device:
     current = device_of(model)
     if request in ("auto", "gpu"):
-        if current.type not in ("cpu", "meta") or (request == "auto" and is_parallel(model)):
+        # A script's `model.cuda()` puts every rank's model on the first card.
+        crowded = current.type == "cuda" and _launched() and not dist.is_initialized()
+        on_a_card = current.type not in ("cpu", "meta") and not crowded
+        if on_a_card or (request == "auto" and is_parallel(model)):
             return current
         if torch.cuda.is_available():
             request = "cuda"

@@ -1,7 +1,9 @@
 """Keeps a checkpoint's sharded tensors in a `torch.distributed.checkpoint` folder beside it."""
 
+import io
 import pickle
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +47,10 @@ def save(sharded: dict[str, Tensor], folder: Path) -> None:
     try:
         checkpoint.save(sharded, checkpoint_id=folder)
     except checkpoint.CheckpointException as error:
-        raise OSError(str(error).strip().splitlines()[-1]) from None
+        rank, (cause, _) = min(error.failures.items())
+    else:
+        return
+    raise OSError(f"on rank {rank}, {cause}")
 
 
 def put_back(pairs: list[tuple[Any, Any]], folder: Path | None) -> list[Any]:
@@ -90,9 +95,12 @@ def put_back(pairs: list[tuple[Any, Any]], folder: Path | None) -> list[Any]:
 def find_damage(folder: Path) -> str | None:
     try:
         for place in _metadata(folder).storage_data.values():
-            if (folder / place.relative_path).stat().st_size < place.offset + place.length:
-                return f"{place.relative_path} is cut short"
-    except (OSError, EOFError, pickle.UnpicklingError) as error:
+            with (folder / place.relative_path).open("rb") as file:
+                file.seek(place.offset)
+                piece = io.BytesIO(file.read(place.length))
+            if zipfile.ZipFile(piece).testzip():  # torch itself ignores the checksums.
+                return f"wrong checksum in {place.relative_path}"
+    except Exception as error:  # Damaged pickles and archives raise all kinds.
         return str(error)
     return None
 
