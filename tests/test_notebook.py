@@ -1,0 +1,53 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.demo.images import write_classes
+
+nbclient = pytest.importorskip("nbclient")
+nbformat = pytest.importorskip("nbformat")
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOK = ROOT / "notebooks" / "cifar_resnet.ipynb"
+
+
+def outputs_of(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
+
+
+def text_of(notebook):
+    return "".join(o.get("text") or o.data["text/plain"] for o in outputs_of(notebook))
+
+
+def assert_tells_the_story(notebook):
+    outputs, text = outputs_of(notebook), text_of(notebook)
+    assert "scaling the recipe down" in text
+    assert "The plain loop failed: CPU out of memory" in text
+    assert int(re.search(r"starting at grad_accum (\d+)", text)[1]) > 1
+    (bar,) = (o.data["text/plain"] for o in outputs if "text/html" in o.get("data", {}))
+    assert "100%" in bar
+    assert sum("image/png" in o.get("data", {}) for o in outputs) == 1
+    assert not [o for o in outputs if o.get("name") == "stderr"]
+
+
+def test_the_notebook_trains_where_its_plain_loop_runs_out_of_memory(tmp_path, monkeypatch):
+    for part in ("train", "test"):
+        write_classes(tmp_path / part, count=128)
+    small = {"DEPTH": 8, "IMAGE_SIZE": 16, "BATCH_SIZE": 256, "MEMORY_LIMIT": "24MiB"}
+    for name, value in (small | {"FOLDER": tmp_path}).items():
+        monkeypatch.setenv(f"CIFAR_{name}", str(value))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbformat.read(NOTEBOOK, as_version=4)
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=180)
+    assert_tells_the_story(notebook)
+    assert "1 optimizer steps over 256 images" in text_of(notebook)
+
+
+def test_the_saved_outputs_are_of_one_whole_run_and_name_no_paths():
+    notebook = nbformat.read(NOTEBOOK, as_version=4)
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1))
+    assert_tells_the_story(notebook)
+    assert not re.search(r"/\w+/", text_of(notebook))
