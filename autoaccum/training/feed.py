@@ -140,7 +140,8 @@ class Feed:
         }
 
     def _restore_state(self, state: dict[str, Any]) -> None:
-        RandomState.of(state["random"]).restore()
+        # One process draws its order from the global generators, where ranks had a shared one.
+        RandomState.of((not self._shares and state["shared"]) or state["random"]).restore()
         if self._shares:
             self._shares.chance.state = RandomState.of(state["shared"] or state["random"])
         for generator, saved in zip(generators_of(self._loader), state["generators"], strict=False):

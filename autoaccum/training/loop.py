@@ -44,6 +44,7 @@ class Loop:
                 self._run.feed.take_back(self._clock.epoch, self._clock.epoch_step)
             if self._saver:
                 self._saver.save()
+            self._run.end()
             self._is_over()  # A failure or a signal in the last step must reach every rank too.
         if signal := self._signal or self._interrupts.signal:
             self._interrupts.leave(signal)

@@ -28,6 +28,7 @@ class Run:
     clock: Clock
     callbacks: list[Callback]
     record: Record = field(default_factory=Record)
+    _seeded_alike: bool = False
 
     def begin(self, saved: dict[str, Any] | None) -> None:
         """Goes on from a checkpoint, or else counts from zero with the weights as they are."""
@@ -36,6 +37,8 @@ class Run:
                 "An optimizer step failed halfway, so the model may be half updated. Resume from a "
                 "checkpoint, or build the model and its optimizers again."
             )
+        states = self.space.peers.gather(torch.get_rng_state().numpy().tobytes())
+        self._seeded_alike = len(states) > 1 and len(set(states)) == 1
         self.clock.reset()
         self.record = Record()
         if saved:
@@ -44,6 +47,11 @@ class Run:
         # With one seed, every rank would draw the same dropout masks and noise.
         if (rank := self.space.peers.rank) >= (len(saved["ranks"]) if saved else 1):
             torch.manual_seed(int(torch.randint(2**62, ())) + rank)
+
+    def end(self) -> None:
+        """Ranks that came with one seed leave with one, for the rest of the user's script."""
+        if self._seeded_alike:
+            torch.manual_seed(self.space.peers.gather(int(torch.randint(2**62, ())))[0])
 
     def state_dict(self) -> dict[str, Any]:
         own = {
@@ -68,13 +76,13 @@ class Run:
         self.record.load_state_dict(saved["history"])
         own = saved["ranks"][self.space.peers.rank % len(saved["ranks"])]
         self.accumulator.load_state_dict(own["accumulator"])
-        self.feed.load_state_dict(own["feed"])
         # By class, so that a resumed run may have a logger more or less.
         for name, callbacks in _by_class(self.callbacks).items():
             for callback, kept in zip(callbacks, own["callbacks"].get(name, ()), strict=False):
                 callback.load_state_dict(kept)
         devices = self.space.devices if own["device"] == self.space.device.type else ()
         RandomState.of(own["random"], devices).restore()
+        self.feed.load_state_dict(own["feed"])
 
 
 def _by_class(callbacks: list[Callback]) -> dict[str, list[Callback]]:

@@ -1,0 +1,228 @@
+import copy
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from autoaccum import Callback, Checkpoints
+from tests.support import mlp, relative_error, weights
+from tests.training import format_fixture
+from tests.training.runs import AtStep, batches_of, noisy_run, outcome, plain_loop, trainer_of
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def whole():
+    trainer = noisy_run()
+    trainer.fit()
+    return outcome(trainer)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({}, [3, 6]),
+        ({"every": "4ba"}, [4, 6]),
+        ({"keep": 1}, [6]),
+        ({"every": "0.5ep", "keep": None}, [2, 3, 5, 6]),
+    ],
+)
+def test_the_newest_checkpoints_are_kept_and_other_files_left(tmp_path, options, steps):
+    (tmp_path / "notes.pt").touch()
+    noisy_run(checkpoints=Checkpoints(tmp_path, **options)).fit()
+    assert names(tmp_path) == ["notes.pt", *(f"step-{step:08d}.pt" for step in steps)]
+
+
+def test_a_fresh_fit_never_overwrites_another_run(tmp_path):
+    noisy_run(checkpoints=Checkpoints(tmp_path)).fit()
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(FileExistsError, match="resume=True"):
+        noisy_run(checkpoints=Checkpoints(tmp_path)).fit()
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
+
+
+def test_a_folder_that_cannot_be_made_is_refused_at_the_start(tmp_path):
+    (tmp_path / "file").touch()
+    trainer = noisy_run(checkpoints=Checkpoints(tmp_path / "file"))
+    with pytest.raises(OSError, match="Cannot write checkpoints"):
+        trainer.fit()
+    assert trainer.step == 0
+
+
+def flipped(data, index):
+    return data[:index] + bytes([data[index] ^ 0x10]) + data[index + 1 :]
+
+
+TEARS = {
+    "empty": lambda data: b"",
+    "cut in half": lambda data: data[: len(data) // 2],
+    "last byte missing": lambda data: data[:-1],
+    "zeros": lambda data: bytes(len(data)),
+    "a hole": lambda data: data[:4096] + bytes(4096) + data[8192:],
+    "one bit": lambda data: flipped(data, 500),
+    "compression method": lambda data: flipped(data, data.rindex(b"PK\1\2") + 10),
+    "attributes": lambda data: flipped(data, data.rindex(b"PK\1\2") + 38),
+    "a web page": lambda data: b"<html>Not found</html>",
+}
+
+
+@pytest.mark.parametrize("tear", TEARS)
+def test_a_torn_newest_checkpoint_falls_back_with_a_warning(tmp_path, whole, tear):
+    noisy_run(checkpoints=Checkpoints(tmp_path, "2ba"), max_duration="4ba").fit()
+    newest, reports = tmp_path / "step-00000004.pt", []
+    newest.write_bytes(TEARS[tear](newest.read_bytes()))
+    trainer = noisy_run(checkpoints=Checkpoints(tmp_path), callbacks=reports.append, seed=1)
+    with pytest.warns(UserWarning, match="damaged checkpoint.*step-00000004"):
+        trainer.fit(resume=True)
+    assert len(reports) == 4
+    assert outcome(trainer) == whole
+    assert names(tmp_path) == ["step-00000003.pt", "step-00000004.damaged", "step-00000006.pt"]
+
+
+def test_a_run_does_not_start_afresh_over_damaged_checkpoints(tmp_path):
+    (tmp_path / "step-00000003.pt").write_bytes(b"PK")
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="Every checkpoint"):
+        noisy_run(checkpoints=Checkpoints(tmp_path)).fit(resume=True)
+
+
+def test_a_half_written_file_is_ignored_and_cleared_away(tmp_path):
+    (tmp_path / "step-00000005.pt.partial").write_bytes(b"PK")
+    noisy_run(checkpoints=Checkpoints(tmp_path, keep=1)).fit(resume=True)
+    assert names(tmp_path) == ["step-00000006.pt"]
+
+
+@pytest.mark.parametrize("failure", ["write", "fsync"])
+def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path, monkeypatch, whole, failure):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def fill():
+        if failure == "write":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        else:
+            monkeypatch.setattr(os, "fsync", no_space)
+
+    trainer = noisy_run(checkpoints=Checkpoints(tmp_path, keep=1), callbacks=AtStep(4, fill))
+    try:
+        with pytest.raises(OSError, match=r"(too large|No space).*Earlier checkpoints are intact"):
+            trainer.fit()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        monkeypatch.undo()
+    assert names(tmp_path) == ["step-00000003.pt"]
+    trainer = noisy_run(checkpoints=Checkpoints(tmp_path), seed=1)
+    trainer.fit(resume=True)
+    assert outcome(trainer) == whole
+
+
+def test_checkpoints_stay_readable_when_torchs_checksums_are_switched_off(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        noisy_run(checkpoints=Checkpoints(tmp_path)).fit()
+        assert not torch.serialization.get_crc32_options()
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert len(noisy_run(checkpoints=Checkpoints(tmp_path)).fit(resume=True).steps) == 6
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_pickled_code_is_not_run(tmp_path):
+    torch.save({"version": 1, "model": MakesFolder(tmp_path / "ran")}, tmp_path / "step-1.pt")
+    with pytest.raises(ValueError, match="pickled code"):
+        noisy_run(checkpoints=Checkpoints(tmp_path)).fit(resume=True)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_state_that_needs_pickled_code_is_refused_before_the_first_step(tmp_path):
+    class Keeper(Callback):
+        def state_dict(self):
+            return {"where": tmp_path}
+
+    trainer = noisy_run(checkpoints=Checkpoints(tmp_path), callbacks=Keeper())
+    with pytest.raises(TypeError, match=r"Keeper.*where.*plain Python values"):
+        trainer.fit()
+    assert trainer.step == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [({"version": 99}, "Upgrade"), ({"w": 1}, "not an autoaccum checkpoint")],
+)
+def test_a_file_of_another_format_is_named(tmp_path, content, message):
+    torch.save(content, tmp_path / "step-00000001.pt")
+    with pytest.raises(ValueError, match=message):
+        noisy_run(checkpoints=Checkpoints(tmp_path)).fit(resume=True)
+
+
+@pytest.mark.parametrize("change", ["shape", "layers", "optimizer", "groups"])
+def test_a_checkpoint_of_another_set_up_is_refused_with_the_weights_intact(tmp_path, change):
+    data = batches_of(2)
+    trainer_of(mlp(), data, checkpoints=Checkpoints(tmp_path)).fit()
+    model = mlp(hidden=8 + (change == "shape"), between=[torch.nn.ReLU()] * (change == "layers"))
+    kind = torch.optim.Adam if change == "optimizer" else torch.optim.SGD
+    optimizer, before = (
+        kind((model[0] if change == "groups" else model).parameters()),
+        weights(model),
+    )
+    with pytest.raises(ValueError, match="another set-up"):
+        trainer_of(model, data, optimizers=optimizer, checkpoints=Checkpoints(tmp_path)).fit(True)
+    assert torch.equal(weights(model), before)
+
+
+def scored_run(folder, scores, **options):
+    metrics = {"score": lambda outputs, targets: scores[trainer.step - 1]}
+    checkpoints = Checkpoints(folder, best="score")
+    trainer = noisy_run(checkpoints=checkpoints, metrics=metrics, eval_interval="1ba", **options)
+    return trainer, checkpoints
+
+
+def test_the_best_weights_are_kept(tmp_path):
+    seen = []
+    trainer, checkpoints = scored_run(
+        tmp_path,
+        [1, 5, 2, 5, torch.nan, 3],
+        callbacks=lambda _: seen.append(weights(trainer.model)),
+    )
+    with pytest.raises(FileNotFoundError, match="best="):
+        checkpoints.load_best(trainer.model)
+    trainer.fit()
+    checkpoints.load_best(trainer.model)
+    assert torch.equal(weights(trainer.model), seen[1])
+
+
+@pytest.mark.parametrize("crash", [3, 6])
+def test_a_best_newer_than_the_checkpoint_survives_a_worse_rerun(tmp_path, crash):
+    trainer, _ = scored_run(tmp_path, range(1, 7), callbacks=AtStep(crash, lambda: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit()
+    best = (tmp_path / "best.pt").read_bytes()
+    scored_run(tmp_path, [crash - 1.5] * 6)[0].fit(resume=True)
+    assert (tmp_path / "best.pt").read_bytes() == best
+
+
+def test_a_format_1_checkpoint_keeps_loading_and_resuming(tmp_path):
+    shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", tmp_path / "run")
+    model, data = format_fixture.model_and_batches()
+    expected, losses = plain_loop(copy.deepcopy(model), data * 2)
+    reports = []
+    history = format_fixture.trainer(tmp_path / "run", mlp(), "2ep", reports.append).fit(True)
+    assert len(reports) == 4
+    assert [float(step.loss) for step in history.steps] == pytest.approx(losses, rel=1e-9)
+    Checkpoints(tmp_path / "run").load_best(model)
+    assert relative_error(weights(model), weights(expected)) < 1e-9
