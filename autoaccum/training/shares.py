@@ -88,8 +88,10 @@ class Shares:
         if self._by_index:
             self._announce(True)
             return self.chance.drawing(self._by_index.batches())
-        batches, share = self.chance.drawing(self._loader), self._share
-        if share is None:  # A stream may be readable only once, so this is its real first batch.
+        batches, share = self.chance.drawing(self._loader), True
+        if (
+            self._share is None
+        ):  # A stream may be readable only once, so this is its real first batch.
             first = list(itertools.islice(batches, 1))
             batches = itertools.chain(first, batches)
             share = _all_equal(self._peers.gather(_fingerprint(self._loader, first)))

@@ -131,7 +131,7 @@ def test_a_torn_shard_falls_back_to_the_checkpoint_before(rank, size, tmp_path):
         if rank == 0:
             damage(next(tmp_path.glob("step-00000003.*.shards")))
         torch.distributed.barrier()
-        with pytest.warns(UserWarning, match="damaged checkpoint.*step-00000003"):
+        with pytest.warns(UserWarning, match=r"damaged checkpoint.*step-00000003"):
             assert train(rank, size, tmp_path, "fsdp", steps=3) == expected
 
 
@@ -143,7 +143,7 @@ def test_a_full_disk_on_one_rank_loses_no_checkpoint(rank, size, tmp_path):
     train(rank, size, tmp_path, "fsdp", steps=2)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]) if rank else limits)
-    with pytest.raises(OSError, match="File too large.*Earlier checkpoints are intact"):
+    with pytest.raises(OSError, match=r"File too large.*Earlier checkpoints are intact"):
         train(rank, size, tmp_path, "fsdp", steps=3)
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert relative_error(train(rank, size, tmp_path, "fsdp", steps=3), unbroken(1)) <= 1e-9

@@ -165,7 +165,7 @@ def test_each_rank_loads_its_own_samples_and_augments_them_differently(rank, siz
 @on_ranks(2)
 def test_share_batches_decides_what_cannot_be_seen(rank, size):
     loader = DataLoader(Noisy(random.SystemRandom().random, labelled=False), 4)
-    with pytest.raises(ValueError, match="Cannot tell.*share_batches"):
+    with pytest.raises(ValueError, match=r"Cannot tell.*share_batches"):
         batches_seen(loader)
     assert len(batches_seen(loader, share_batches=True)[0]) == 4
     assert len(batches_seen(loader, share_batches=False)[0]) == 8

@@ -131,7 +131,7 @@ def test_a_parameter_that_no_rank_used_keeps_no_gradient(rank, size, options):
 def test_fsdp_ranks_that_use_different_parameters_are_told_the_cure(rank, size):
     plain, own = Experts(), share(routed(), 2, rank)
     model = spread(plain, "fsdp")
-    with pytest.raises(RuntimeError, match="out of step.*set_reduce_scatter_unused_params"):
+    with pytest.raises(RuntimeError, match=r"out of step.*set_reduce_scatter_unused_params"):
         Accumulator(model).backward(own)
     model.set_reduce_scatter_unused_params(True)
     assert_joined(Accumulator(model).backward(own), model, unsplit(plain, cross_entropy, routed()))
@@ -211,7 +211,7 @@ def test_unsafe_sharding_is_refused_by_name(rank, size):
     for name, model in refused.items():
         with pytest.raises(ValueError, match=name):
             Accumulator(model)
-    with pytest.raises(ValueError, match="TwoStage.*FSDP2"):
+    with pytest.raises(ValueError, match=r"TwoStage.*FSDP2"):
         Accumulator(spread(mlp(), "fsdp"), TwoStage(print, print))
 
 
@@ -219,5 +219,5 @@ def test_unsafe_sharding_is_refused_by_name(rank, size):
 def test_a_torch_that_cannot_reset_fsdp_is_refused_by_version(rank, size):
     if hasattr(FSDPModule, "reset_iter_state"):
         del FSDPModule.reset_iter_state
-    with pytest.raises(ValueError, match="FSDP2.*Upgrade to torch"):
+    with pytest.raises(ValueError, match=r"FSDP2.*Upgrade to torch"):
         Accumulator(spread(mlp(), "fsdp"))
