@@ -81,9 +81,9 @@ def estimate_memory(
     accumulator = Accumulator(model, compute_loss, optimizers=optimizers, **options)
     space, planner = accumulator._space, accumulator._planners[0]
     sample = space.batch(batch)
-    if space.ranks.sharded or len(sample.cut(2)) < 2:
+    if space.ranks.sharded or len(space.batch(batch, grouped=False).cut(2)) < 2:
         raise ValueError(
-            "The estimate needs an unsharded model and at least two samples (or groups)."
+            "The estimate needs an unsharded model and at least two samples."
         )
     if batch_size is not None and not is_count(batch_size):
         raise ValueError(f"batch_size={batch_size!r} is not a number of samples. Give an int.")

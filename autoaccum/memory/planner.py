@@ -16,7 +16,7 @@ logger = logging.getLogger("autoaccum")
 
 _READ_EVERY = 50  # Batches between readings of the free memory.
 _NOISE = 0.1  # Smaller changes in memory are ignored, so that the split is repeatable.
-_FEWEST_TO_PROBE = 4  # With fewer units, the trials cost more than a retry.
+_FEWEST_TO_PROBE = 4  # With fewer samples, the trials cost more than a retry.
 
 
 def is_count(value: object) -> TypeGuard[int]:
@@ -168,7 +168,7 @@ class Planner:
         capacity = costs.capacity(shape.size, self._room) * (1 - headroom)
         if capacity < shape.units:
             costs.forget_rough()
-        wanted = (first or capacity < shape.units) and shape.units >= _FEWEST_TO_PROBE
+        wanted = (first or capacity < shape.units) and shape.units * self._unit >= _FEWEST_TO_PROBE
         if wanted and not costs.covers(shape.size):
             cost = trial(self._room)
             costs.note(shape, cost, self._room)

@@ -1,4 +1,4 @@
-"""Measures what a micro-batch costs, from trials of two and three units."""
+"""Measures what a micro-batch costs, from trials of two and three samples."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -17,15 +17,15 @@ _NEAR = 1.1  # Sizes this close to a measured one are extrapolated from it.
 _BRACKET = 2.5  # Sizes between two measured ones this close are interpolated.
 
 
-def measure(run: Callable[[int], None], units: int, device_type: str, room: float = 0.0) -> Cost:
-    """The cost of `run(units)`, or just an upper bound if that is far below `room`."""
-    small = min(2, units - 1)
+def measure(run: Callable[[int], None], samples: int, device_type: str, room: float = 0.0) -> Cost:
+    """The cost of `run(samples)`, or just an upper bound if that is far below `room`."""
+    small = min(2, samples - 1)
     meter = Tracker(device_type)
     timelines = []
     with meter:
         run(small)  # Also makes the gradients, which all micro-batches but the first find there.
         bound = [(float(meter.live), meter.peak / small)]
-        if units_within(bound, room) >= AMPLE * units:
+        if units_within(bound, room) >= AMPLE * samples:
             return bound
         for size in (small, small + 1):
             meter.timeline = []

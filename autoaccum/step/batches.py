@@ -45,7 +45,7 @@ class Batch:
     def __init__(
         self, data: Any, layout: Layout, split_batch: SplitBatch | None, group: int
     ) -> None:
-        self.data, self._group = data, group
+        self.data, self.group = data, group
         flat = None if split_batch else layout.flat_fields(data)
         self.tensors = flat or list(tensors_in(data))
         self._is_flat = flat is not None
@@ -73,7 +73,7 @@ class Batch:
     def cut(self, parts: int) -> Sequence[slice]:
         if parts > 1 and self.refusal:
             raise ValueError(self.refusal)
-        return cut_rows(self.samples, parts, self._group)
+        return cut_rows(self.samples, parts, self.group)
 
     def take(self, rows: slice) -> Any:
         if rows.stop - rows.start == self.samples:
@@ -81,9 +81,6 @@ class Batch:
         if self._is_flat:
             return rebuilt(self.data, [tensor[rows] for tensor in self.tensors])
         return self._take(rows)
-
-    def head(self, units: int) -> slice:
-        return slice(0, min(units * self._group, self.samples))
 
     def piece(self, rows: slice, device: torch.device, duplicate: bool = False) -> Any:
         """A micro-batch on `device`. A duplicate is safe from changes in place."""

@@ -51,5 +51,7 @@ class GroupedBatchNorm:
                 f"`batchnorm_group` cannot tell which of the {len(inputs)} rows that reach {layer} "
                 f"belong to which of {samples} samples. Leave it out, or freeze that layer."
             )
-        starts = [index * self._group * rows_per_sample for index in range(1, groups)]
-        return torch.cat([forward(group) for group in inputs.tensor_split(starts)])
+        sizes = [self._group * rows_per_sample] * (groups - 1)
+        # Not slices, each of which would make a gradient as large as the whole input.
+        parts = inputs.split([*sizes, len(inputs) - sum(sizes)])
+        return torch.cat([forward(part) for part in parts])

@@ -87,12 +87,14 @@ class Job:
         space = self.space
         try:
             with uncompiled():
-                return measure(
-                    lambda units: self.rehearse(space.piece(batch, batch.head(units))),
-                    batch.shape.units,
+                cost = measure(
+                    lambda samples: self.rehearse(space.piece(batch, slice(0, samples))),
+                    batch.samples,
                     space.device.type,
                     room,
                 )
+            # By samples, since a few whole BatchNorm groups may not fit.
+            return [(fixed, per_sample * batch.group) for fixed, per_sample in cost]
         finally:
             self.discard()
             before.restore()

@@ -150,7 +150,7 @@ class Workspace:
         """Gives the ranks without data a sample to run with a weight of zero."""
         offer = []
         if batch is not None:
-            rows = slice(0, batch.samples) if batch.refusal else batch.head(1)
+            rows = batch.cut(1 if batch.refusal else batch.samples)[0]
             offer = [on_host(batch.take(rows))]
         offers = self.peers.gather(offer)
         if batch is None:

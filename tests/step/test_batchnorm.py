@@ -67,6 +67,12 @@ def test_groups_count_samples_when_a_layer_sees_several_rows_of_each():
     assert_matches(Accumulator(model, loss, batchnorm_group=4).backward(x), model, expected)
 
 
+def test_the_probe_works_when_only_one_group_fits():
+    accumulator = Accumulator(normalised(), batchnorm_group=128, memory_limit="400KiB")
+    report = accumulator.backward(classification(1024))
+    assert (report.grad_accum, report.retries) == (8, 0)
+
+
 def test_a_group_that_does_not_fit_says_so():
     model = normalised()
     cap(model[0], 3)
