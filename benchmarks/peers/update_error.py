@@ -70,6 +70,16 @@ def counting_by_hand(total: Total, count: float, counts_labels: bool) -> dict[st
     }
 
 
+def telling_the_model(count: int) -> dict[str, Loop]:
+    """Gives a Transformers model the step's count of tokens, as its own Trainer does unasked."""
+
+    def told(loop: Loop, job: Job) -> None:
+        job.model.forward = functools.partial(job.model.forward, num_items_in_batch=count / PARTS)
+        loop(job)
+
+    return {name: functools.partial(told, LIBRARIES[name]) for name in ("Accelerate", "Lightning")}
+
+
 def cases() -> Iterator[Case]:
     def mlp(criterion: Total = cross_entropy, *between: nn.Module) -> Supervised:
         layers = nn.Linear(FEATURES, 16), *between, nn.Tanh(), nn.Linear(16, CLASSES)
@@ -106,7 +116,7 @@ def cases() -> Iterator[Case]:
         "GPT-2's own loss, padded",
         gpt2_model(64, TOKENS, 16, 1, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
         {"input_ids": tokens, "labels": tokens.masked_fill(padding, IGNORED)},
-        {},
+        telling_the_model(int((~padding[:, 1:]).sum())),
     )
     yield Case(
         "in-batch negatives",
