@@ -34,7 +34,8 @@ def number_pairs(tokenizer: Any, count: int, batch_size: int = 128) -> DataLoade
             "passages": tokenizer(passages, padding=True, return_tensors="pt"),
         }
 
-    return DataLoader(random.sample(range(10_000), count), batch_size, collate_fn=collate)
+    dataset: Any = random.sample(range(10_000), count)
+    return DataLoader(dataset, batch_size, collate_fn=collate)
 
 
 def embed(model: nn.Module, tokens: Any) -> Tensor:

@@ -12,7 +12,7 @@ import logging
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from autoaccum import Accumulator, StepReport
 
@@ -50,13 +50,13 @@ def flow_loss(model: Flow, images: Tensor) -> Tensor:
 def train(
     model: Flow, images: Tensor, memory_limit: int | str, epochs: int = 5
 ) -> tuple[list[StepReport], torch.optim.lr_scheduler.LRScheduler]:
-    loader = DataLoader(images, batch_size=128, shuffle=True)
+    loader = DataLoader(TensorDataset(images), batch_size=128, shuffle=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
     accumulator = Accumulator(model, flow_loss, memory_limit=memory_limit, optimizers=optimizer)
     reports = []
     for epoch in range(1, epochs + 1):
-        for batch in loader:
+        for (batch,) in loader:
             optimizer.zero_grad()
             reports.append(accumulator.backward(batch))
             optimizer.step()

@@ -42,7 +42,8 @@ def questions(tokenizer: Any, count: int, batch_size: int = 32) -> DataLoader[An
         batch["start_positions"] = batch["end_positions"] = answers
         return batch
 
-    return DataLoader([make_question() for _ in range(count)], batch_size, collate_fn=collate)
+    dataset: Any = [make_question() for _ in range(count)]
+    return DataLoader(dataset, batch_size, collate_fn=collate)
 
 
 def train(

@@ -36,8 +36,8 @@ def spelled_numbers(tokenizer: Any, count: int, batch_size: int = 32) -> DataLoa
         batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
         return batch
 
-    rows = [random.choices(range(10), k=random.randint(8, 32)) for _ in range(count)]
-    return DataLoader(rows, batch_size, collate_fn=collate)
+    dataset: Any = [random.choices(range(10), k=random.randint(8, 32)) for _ in range(count)]
+    return DataLoader(dataset, batch_size, collate_fn=collate)
 
 
 def summed_loss(model: Any, batch: Any) -> Tensor:
