@@ -1,5 +1,6 @@
 """Collects and restores the state of a model, its optimizers and its schedulers."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def collect(model: nn.Module, update: Update) -> dict[str, Any]:
         "outside_model": [p.detach() for p in _outside(model, update)],
         "optimizers": [optimizer.state_dict() for optimizer in update.optimizers],
         "kinds": _kinds(update),
-        "schedulers": [scheduler.state_dict() for scheduler in update.schedulers],
+        "schedulers": [_without_functions(s.state_dict()) for s in update.schedulers],
         "scaler": update.scaler.state_dict() if update.scaler else None,
     }
 
@@ -87,6 +88,11 @@ def _load_optimizer(
         for name, dtype in _dtypes(values).items():
             if isinstance(own.get(name), Tensor) and own[name].dtype != dtype:
                 own[name] = values[name].to(own[name].device)
+
+
+def _without_functions(state: dict[str, Any]) -> dict[str, Any]:
+    """A scheduler's state is its attributes, and its constructor sets the functions among them."""
+    return {name: value for name, value in state.items() if not inspect.isroutine(value)}
 
 
 def _dtypes(values: dict[str, Any]) -> dict[str, Any]:
