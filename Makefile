@@ -18,7 +18,7 @@ demo: .venv/base
 	$(BIN)/autoaccum demo $(ARGS)
 
 test: .venv/dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -148,6 +148,22 @@ def test_replaced_and_resized_buffers_are_rolled_back():
     assert (model.seen, len(model.log)) == (8, 4)
 
 
+def test_a_cached_buffer_is_rolled_back_together_with_its_length():
+    class Cached(Toy):
+        def __init__(self):
+            super().__init__(cap=4)
+            self.length = 1
+            self.register_buffer("table", torch.zeros(1))
+
+        def forward(self, x):
+            if x.shape[1] > self.length:
+                self.length = x.shape[1]
+                self.register_buffer("table", torch.arange(self.length))
+            return super().forward(x + self.table)
+
+    assert Accumulator(Cached(), toy_loss).backward(torch.zeros(8, 5)).loss == 2
+
+
 def test_adds_to_earlier_gradients_in_place():
     model = Toy(cap=2)
     earlier = model.w.grad = torch.tensor(100.0, dtype=torch.float64)

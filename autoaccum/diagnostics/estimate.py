@@ -82,9 +82,7 @@ def estimate_memory(
     space, planner = accumulator._space, accumulator._planners[0]
     sample = space.batch(batch)
     if space.ranks.sharded or len(space.batch(batch, grouped=False).cut(2)) < 2:
-        raise ValueError(
-            "The estimate needs an unsharded model and at least two samples."
-        )
+        raise ValueError("The estimate needs an unsharded model and at least two samples.")
     if batch_size is not None and not is_count(batch_size):
         raise ValueError(f"batch_size={batch_size!r} is not a number of samples. Give an int.")
     weights = bytes_of([*model.parameters(), *model.buffers()])

@@ -193,7 +193,7 @@ class OneBatch(Training):
     def _count(self, batch: Batch | None, plan: Plan) -> Ledger:
         before, ledger = self.space.snapshot(), self.objective.ledger()
         self.objective.expect_several_terms()
-        with graph.graph_without_activations():
+        with self.objective.without_activations():
             for piece in self.space.pieces(batch, plan, duplicate=True):
                 found = self.objective.valued_terms(piece)[1]
                 if piece.real:

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from autoaccum.memory.planner import is_count
 from autoaccum.memory.policy import Shape
-from autoaccum.step.containers import children, moved, rebuilt, tensor_on, tensors_in
+from autoaccum.step.containers import children, map_tensors, moved, rebuilt, tensor_on, tensors_in
 from autoaccum.step.layout import AmbiguousBatch, Layout, Take
 
 SplitBatch = Callable[[Any], tuple[int, Take]]
@@ -92,7 +92,12 @@ class Batch:
 
     def copied_ahead(self, cuts: Sequence[slice], device: torch.device) -> Iterator[Any] | None:
         """The micro-batches, each copied while the one before computes, where that can be done."""
-        if device.type == "cuda" and self.tensors and all(t.is_pinned() for t in self.tensors):
+        if (
+            device.type == "cuda"
+            and self.tensors
+            and not self.leaves
+            and all(t.is_pinned() for t in self.tensors)
+        ):
             return self._copied_ahead(cuts, device)
         return None
 
@@ -112,17 +117,24 @@ class Batch:
         copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
 
         def start(rows: slice) -> Any:
+            # Allocated on the computing stream, so that the cache can reuse the memory at once.
+            source = self.take(rows)
+            target = map_tensors(lambda tensor: torch.empty_like(tensor, device=device), source)
+            copying.wait_stream(computing)
             with torch.cuda.stream(copying):
-                return self.piece(rows, device)
+                for to, tensor in zip(tensors_in(target), tensors_in(source), strict=True):
+                    if to is not tensor:
+                        to.copy_(tensor, non_blocking=True)
+            return moved(target, device)
 
-        upcoming = start(cuts[0])
-        for following in [*cuts[1:], None]:
-            current = upcoming
-            computing.wait_stream(copying)
-            for tensor in tensors_in(current):
-                tensor.record_stream(computing)  # Or the next copy could reuse its memory early.
-            upcoming = None if following is None else start(following)
-            yield current
+        try:
+            upcoming = start(cuts[0])
+            for following in [*cuts[1:], None]:
+                computing.wait_stream(copying)
+                current, upcoming = upcoming, None if following is None else start(following)
+                yield current
+        finally:
+            computing.wait_stream(copying)  # After an OOM, a copy may still be on its way.
 
     def _read_versions(self) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in self.tensors]

@@ -19,7 +19,7 @@ _NOISES: dict[Any, Any] = {
 
 
 class Calm(TorchFunctionMode):
-    """Covers the common sources of chance. Callers check the generators for the rest."""
+    """Covers the common sources of chance. Callers repeat a pass to find the rest."""
 
     def __init__(self, chance: bool = True, batchnorm: bool = True) -> None:
         super().__init__()
@@ -51,6 +51,8 @@ def _without_chance(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         *bounds, size = (*args, kwargs.pop("size")) if "size" in kwargs else args
         low, high = bounds if len(bounds) == 2 else (0, bounds[0])
         return torch.full(size, (low + high) // 2, **kwargs)
+    if func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+        args = [0.0 if isinstance(arg, float) else arg for arg in args]  # Only dropout is one.
     if func is torch.Tensor.bernoulli_:
         return args[0].fill_(1)
     if func is functional.scaled_dot_product_attention:

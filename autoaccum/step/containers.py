@@ -110,12 +110,12 @@ def on_host(value: Any) -> Any:
         return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
 
-def joined(pieces: Sequence[Any], sizes: Sequence[int]) -> Any:
+def joined(pieces: Sequence[Any], sizes: Sequence[int] | None) -> Any:
     """Joins the outputs of micro-batches with `sizes` samples into the output of their batch.
 
     Tensors are joined along their first dimension, lists with an item per sample end to end, and
     other containers field by field. Tensors whose other dimensions differ come as a list of rows,
-    and any other value as a list with an entry per piece.
+    and any other value as a list with an entry per piece. Without `sizes`, lists hold fields.
     """
     first = pieces[0]
     if isinstance(first, Tensor | np.ndarray):
@@ -132,12 +132,12 @@ def joined(pieces: Sequence[Any], sizes: Sequence[int]) -> Any:
     return rebuilt(first, [joined(column, sizes) for column in columns])
 
 
-def _are_fields(lists: Sequence[list[Any]], sizes: Sequence[int]) -> bool:
+def _are_fields(lists: Sequence[list[Any]], sizes: Sequence[int] | None) -> bool:
     """Whether each list holds tensors with a row per sample, such as feature maps."""
-    return len(set(map(len, lists))) == 1 and all(
-        isinstance(item, Tensor)
-        and item.shape[:1] == (size,)
-        and (len(items) != size or item.ndim > 3)
+    if len(set(map(len, lists))) > 1 or not all(isinstance(i, Tensor) for x in lists for i in x):
+        return False
+    return sizes is None or all(
+        item.shape[:1] == (size,) and not (item.ndim == 3 and len(items) == size in (1, 3))
         for items, size in zip(lists, sizes, strict=True)
         for item in items
     )

@@ -4,6 +4,7 @@ This is the only file that touches the half-public attributes of autograd nodes.
 """
 
 import contextlib
+import copy
 import enum
 import math
 import re
@@ -39,6 +40,7 @@ class Reduction:
     size: int = 0  # How many elements were reduced.
     count: Number = 0.0  # What a mean divided by.
     divisor_is_tensor: bool = False
+    factor_is_tensor: bool = False
     one_class: bool = False
 
     @property
@@ -52,6 +54,8 @@ _OF_WEIGHTS = _PASS | {
     *("Sum", "Mean", "Norm", "LinalgVectorNorm", "Stack", "Cat", "T", "Permute", "Mm", "Dot"),
 }
 _NLL = {"NllLoss", "NllLoss2D"}
+_SELECTIONS = _NLL | {"Index", "IndexSelect", "MaskedSelect"}
+_SELECTION_DEPTH = 8
 _names: dict[type, str] = {}
 
 
@@ -93,23 +97,29 @@ def reductions(
 ) -> list[Reduction]:
     """Follows `loss` down through sums and constant factors to its terms, left to right."""
     found = []
-    todo: list[Any] = [((loss.grad_fn, loss.output_nr), 1.0, None, None, False)]
+    todo = [Reduction("", GradientEdge(loss.grad_fn, loss.output_nr), 1.0, None, None)]  # type: ignore[arg-type]
     while todo:
-        edge, factor, divisor, value, by_tensor = todo.pop()
-        node, name = edge[0], _name(edge[0])
-        if value is None and node in values:
-            value = factor * (values[node] if divisor is None else ratio(values[node], divisor))
-        below = node.next_functions
+        term = todo.pop()
+        node: Any = term.edge.node
+        name, below = _name(node), node.next_functions
+        if term.value is None and node in values:
+            share = values[node] if term.divisor is None else ratio(values[node], term.divisor)
+            term.value = term.factor * share
         if name == "Div" and below[0][0] and (len(below) == 1 or not below[1][0]):
             other = node._saved_other
-            divisor = as_number(other) * (1.0 if divisor is None else divisor)
-            todo.append((below[0], factor, divisor, value, by_tensor or _is_real_tensor(other)))
+            term.edge = GradientEdge(*below[0])
+            term.divisor = as_number(other) * (1.0 if term.divisor is None else term.divisor)
+            term.divisor_is_tensor |= _is_real_tensor(other)
+            todo.append(term)
         elif branches := _branches(node, name, below, samples, open_stacks):
-            value = value if len(branches) == 1 else None
-            todo += [(e, factor * f, divisor, value, by_tensor) for e, f in reversed(branches)]
+            for edge, weight in reversed(branches):
+                branch = copy.copy(term)
+                branch.edge, branch.factor = GradientEdge(*edge), term.factor * as_number(weight)
+                branch.factor_is_tensor |= _is_real_tensor(weight)
+                branch.value = term.value if len(branches) == 1 else None
+                todo.append(branch)
         else:
-            term = Reduction(name, GradientEdge(*edge), factor, divisor, value)
-            term.divisor_is_tensor = by_tensor
+            term.name = name
             _classify(term, node, below)
             found.append(term)
     return found
@@ -129,9 +139,9 @@ def _branches(
     elif name == "Sub" or (name == "Add" and not _smoothing(node)):
         weights = (1.0, getattr(node, "_saved_alpha", 1.0) * (1 if name == "Add" else -1))
     elif name == "Mul" and (len(below) == 1 or not below[1][0]):
-        weights = (as_number(node._saved_other),)
+        weights = (node._saved_other,)
     elif name == "Mul" and not below[0][0]:
-        weights = (0.0, as_number(node._saved_self))
+        weights = (0.0, node._saved_self)
     elif name in ("Sum", "Mean"):
         shape, inner = _shape(below[0]), below[0][0]
         if not shape:
@@ -238,6 +248,20 @@ def selected(term: Reduction) -> Number:
     return term.size if mask is None else as_number(mask.count_nonzero())
 
 
+def reduces_a_reduction(term: Reduction) -> bool:
+    return _name(term.edge.node.next_functions[0][0]) in ("Mean", "Sum")
+
+
+def follows_a_selection(term: Reduction) -> bool:
+    """Whether the elements were picked out, as in `x[mask]`, shortly before they were reduced."""
+    nodes: list[Any] = [term.edge.node]
+    for _ in range(_SELECTION_DEPTH):
+        if any(_name(node) in _SELECTIONS for node in nodes):
+            return True
+        nodes = list({child for node in nodes for child, _ in node.next_functions if child})
+    return False
+
+
 def leaves_of(root: Tensor) -> Iterator[Tensor]:
     """Every tensor whose `.grad` a backward pass from `root` would add to."""
     if root.is_leaf:
@@ -259,10 +283,14 @@ nodes_made = torch._C._autograd._get_sequence_nr  # So far, by this thread.
 
 def graph_without_activations() -> contextlib.AbstractContextManager[Any]:
     """Builds a graph that can be read but not run, in little more memory than `no_grad`."""
-    stand_in = torch.empty(0)
+
+    def unpack(saved: Tensor | None) -> Tensor:
+        if saved is None:
+            raise RuntimeError("This activation was dropped by saved tensor hooks.")
+        return saved
+
     return torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: stand_in if tensor.requires_grad and tensor.ndim else tensor.detach(),
-        lambda tensor: tensor,
+        lambda tensor: None if tensor.requires_grad and tensor.ndim else tensor.detach(), unpack
     )
 
 

@@ -9,7 +9,7 @@ from autoaccum.memory.policy import Plan
 from autoaccum.memory.probe import Cost, measure
 from autoaccum.step.attempts import Again
 from autoaccum.step.batches import Batch
-from autoaccum.step.objective import uncompiled
+from autoaccum.step.modes import uncompiled
 from autoaccum.step.snapshot import Snapshot
 from autoaccum.step.workspace import Piece, Workspace
 

@@ -91,10 +91,11 @@ def _root_holds_fields(root: _Node) -> bool:
     """Whether the outermost list is `[inputs, targets]` rather than a list of samples."""
     values = root.value
     if any(isinstance(value, _ARRAYS) and value.ndim for value in values):
-        shapes = {value.shape[1:] for value in values} if _images(values) else set()
-        # A pair that differs in one dimension is more likely a short batch of sequences.
-        sizes_differ = len(shapes) == 2 and all(a != b for a, b in zip(*shapes, strict=True))
-        return not (shapes and (len(values) > 2 or sizes_differ))
+        if not _images(values) or any(len(value) != 3 for value in values):
+            return True
+        # Up to three tensors of three rows are more likely a batch of three sequences.
+        heights, widths = ({value.shape[axis] for value in values} for axis in (1, 2))
+        return len(values) <= 3 and min(len(heights), len(widths)) < 3
     records = [node for node in root.nodes or () if node.nodes and node.as_items is None]
     uncollated = any(_is_whole(leaf.value) for node in records for leaf in node.nodes or ())
     return len(values) <= 3 and root.as_fields is not None and not uncollated
@@ -120,12 +121,17 @@ class Layout:
             rows.add(field.shape[:1])
         if len(rows) != 1 or () in rows:
             return None
-        return None if kind is not dict and fields[0].ndim == 3 and _images(fields) else fields
+        if kind is not dict and "batch" not in self._holds_items:
+            if _images(fields):
+                return None
+            self._holds_items["batch"] = False
+        return None if self._holds_items.get("batch") else fields
 
     def read(self, batch: Any) -> tuple[int, Take]:
         """The number of samples, and a function that takes a range of them."""
         root = self._parse(batch, "batch")
-        if root.as_items is not None and _root_holds_fields(root):
+        known = self._holds_items.get("batch")
+        if root.as_items is not None and (_root_holds_fields(root) if known is None else not known):
             root.as_items = None
         nodes = root.walk()
         samples = self._count(root, nodes)

@@ -23,7 +23,10 @@ class Ledger:
     # The counts of each micro-batch with several terms, for `is_proportional`.
     rows: list[dict[Key, Number | None]] = field(default_factory=list)
     signatures: set[tuple[Key, ...]] = field(default_factory=set)
-    constants: dict[Key, float] = field(default_factory=dict)
+    constants: dict[Key, Number] = field(default_factory=dict)
+    # Terms that count all samples, which matters if an `if` leaves them out of some micro-batches.
+    lengths: dict[Key, float] = field(default_factory=dict)  # Endless if it ever counted otherwise.
+    covered: set[Key] = field(default_factory=set)
 
     def add(self, terms: list[Term], samples: int) -> None:
         self.samples += samples
@@ -39,7 +42,12 @@ class Ledger:
             self.differentiable |= bool(term.roots)
             self.doubt = self.doubt or term.doubt
             self.unsure = self.unsure + term.unsure
-            if isinstance(term.constant, float):
+            if term.divided:
+                length = samples if term.by_length else math.inf
+                self.lengths[term.key] = self.lengths.get(term.key, 0) + length
+            if term.covers_all:
+                self.covered.add(term.key)
+            if term.constant is not None:
                 self._expect_constant(term.key, term.constant)
 
     def absorb(self, other: "Ledger") -> None:
@@ -52,13 +60,16 @@ class Ledger:
         self.rows += other.rows
         for key, total in other.totals.items():
             self._post(key, total, other.counts[key])
+        self.covered |= other.covered
+        for key, length in other.lengths.items():
+            self.lengths[key] = self.lengths.get(key, 0) + length
         for key, constant in other.constants.items():
             self._expect_constant(key, constant)
 
     def read_from_device(self) -> None:
         """Turns every figure into a float. The host waits for the device here."""
         self.unsure = float(self.unsure)
-        tables: list[dict] = [self.totals, self.counts, *self.rows]
+        tables: list[dict] = [self.totals, self.counts, self.constants, *self.rows]
         for figures in tables:
             for key, figure in figures.items():
                 if isinstance(figure, Tensor):
@@ -69,6 +80,8 @@ class Ledger:
         count = self.counts.get(key)
         if count is None:
             return 1.0
+        if self.lengths.get(key, math.inf) < math.inf:
+            return float(self.samples)
         return where(count == 0, 0.0, count + self.epsilons[key]) if key in self.epsilons else count
 
     def loss(self) -> Number:
@@ -95,9 +108,13 @@ class Ledger:
         return True
 
     def find_doubt(self) -> str | None:
-        if len(self.signatures) > 1 and not same_terms(self.signatures):
-            return self.doubt or "its number of terms differs between micro-batches"
-        return self.doubt
+        if self.doubt or len(self.signatures) == 1:
+            return self.doubt
+        if not same_terms(self.signatures):
+            return "its number of terms differs between micro-batches"
+        if any(key not in keys for key in self.covered for keys in self.signatures):
+            return "a mean over all samples is left out of some micro-batches"
+        return None
 
     def _post(self, key: Key, total: Number, count: Number | None) -> None:
         if key not in self.totals:
@@ -110,8 +127,11 @@ class Ledger:
         elif before is not count:
             self.doubt = "it is a mean in some micro-batches and a sum in others"
 
-    def _expect_constant(self, key: Key, constant: float) -> None:
-        if self.constants.setdefault(key, constant) != constant:
+    def _expect_constant(self, key: Key, constant: Number) -> None:
+        differs = self.constants.setdefault(key, constant) != constant
+        if isinstance(differs, Tensor):
+            self.unsure = self.unsure + differs
+        elif differs:
             self.doubt = "it divides a sum by a number that is neither constant nor a count"
 
 

@@ -1,6 +1,7 @@
 """Switches that a call turns and always turns back."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,3 +24,10 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 def with_gradients() -> contextlib.AbstractContextManager[Any]:
     """Undoes a caller's `no_grad` or `inference_mode`: a loss's counts are read from its graph."""
     return contextlib.nullcontext() if torch.is_grad_enabled() else torch.inference_mode(False)
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Keeps the odd shapes of trials from being compiled."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()

@@ -48,6 +48,11 @@ def finite_or_zero(value: Number) -> Number:
     return value if math.isfinite(value) else 0.0
 
 
+def is_zero(value: Number) -> bool:
+    """True only where that is known without waiting for the device."""
+    return not isinstance(value, Tensor) and value == 0
+
+
 def is_one(value: Number) -> bool:
     """True only where that is known without waiting for the device."""
     return not isinstance(value, Tensor) and abs(value - 1) < 1e-15

@@ -2,34 +2,22 @@
 
 import contextlib
 import dataclasses
-import functools
-import logging
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autoaccum.step import graph, terms
-from autoaccum.step.attempts import Again, attempt
-from autoaccum.step.batches import Batch
-from autoaccum.step.calm import Calm
+from autoaccum.step.attempts import Again
 from autoaccum.step.containers import detached, map_tensors
 from autoaccum.step.ledger import Ledger
 from autoaccum.step.numbers import Number
-from autoaccum.step.snapshot import Snapshot
 from autoaccum.step.terms import Returned, Rule, Term
-from autoaccum.step.trial import Run, Verdict, judge
 from autoaccum.step.workspace import Piece, Workspace
-
-logger = logging.getLogger("autoaccum")
 
 ComputeLoss = Callable[[Any, Any], Any]
 
-# How many samples to try, and where in the batch. Five make parts that differ in size and are not
-# single samples. The rest are for when those do not fit, or have nothing to count.
-_TRIALS = ((5, 0.0), (5, 1.0), (3, 0.5), (2, 0.0))
 _READ_EVERY = 50  # Steps between looks at a flag on the device, which make the host wait.
 
 
@@ -84,13 +72,6 @@ def choose_loss(compute_loss: Any, criterion: Any) -> ComputeLoss:
     return compute_loss
 
 
-def uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """Keeps the odd shapes of trials from being compiled."""
-    if "torch._dynamo" in sys.modules:
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
-
-
 class Objective:
     def __init__(self, space: Workspace, compute_loss: ComputeLoss, reduction: str | None) -> None:
         if reduction not in (None, "mean", "sum"):
@@ -108,9 +89,10 @@ class Objective:
         self.graph_size = 0  # The autograd nodes that the latest call made.
         self.plain_graph_sizes: set[int] = set()  # Graphs whose leaves were all in the model.
         self._several_terms = True
+        self._needs_activations = False
         self._unsure: Number = 0.0
         self._unread_steps = 0
-        self._dtypes_seen: set[torch.dtype | None] = set()
+        self.dtypes_seen: set[torch.dtype | None] = set()
 
     def ledger(self) -> Ledger:
         return Ledger(self.rule.epsilons)
@@ -156,74 +138,28 @@ class Objective:
         if not isinstance(self._unsure, Tensor) or self._unread_steps >= _READ_EVERY:
             self._unsure, self._unread_steps = float(self._unsure), 0
             if self._unsure:
-                return "it divides a sum by 1, which may be a count of 0 that was clamped"
+                return "it divides a sum by a number that may be a clamped count of 0"
         return self.rule.doubt or ledger.find_doubt()
 
-    def settle(self, batch: Batch | None, before: Snapshot) -> None:
-        """Tries a few samples whole and in parts, once, leaving no trace."""
-        if self.rule.settled:
+    @contextlib.contextmanager
+    def without_activations(self) -> Iterator[None]:
+        """For passes whose graph is only read, unless the loss differentiates it itself."""
+        if self._needs_activations:
+            yield
             return
-        peers = self.space.peers
-        usable = batch is not None and batch.samples > 1 and not batch.refusal
-        if not peers.vote(usable)[0]:
-            return
-        found: list[Verdict] = []
-
-        def try_out(samples: int, place: float) -> None:
-            if batch is None or not (usable or self.space.ranks.sharded):
-                return
-            samples = min(samples, batch.samples) if usable else 0
-            try:
-                verdict = self._trial(
-                    batch, int((batch.samples - samples) * place), samples, before
-                )
-            except Exception as error:  # If it matters, the real attempt will meet it again.
-                logger.debug("The trial of %d samples failed: %s", samples, str(error))
-                raise Again from None
-            if usable:
-                found.append(verdict)
-                if verdict.vacuous:
-                    raise Again
-
-        for samples, place in _TRIALS:
-            failure = attempt(functools.partial(try_out, samples, place), peers)
-            self.space.ranks.reset()
-            before.restore()
-            if failure is None:
-                break
-        if verdicts := [verdict for share in peers.gather(found) for verdict in share]:
-            self.rule = min(verdicts, key=lambda verdict: verdict.vacuous).rule
-        self.rule.settled = True
-
-    def _trial(self, batch: Batch, start: int, samples: int, before: Snapshot) -> Verdict:
-        """With no samples to compare, it still makes as many passes as the other ranks."""
-        if samples:
-            middle, stop = start + (samples + 1) // 2, start + samples
-            passes = [slice(start, stop)] * 2 + [slice(start, middle), slice(middle, stop)]
-        else:
-            passes = [slice(0, batch.samples)] * 4
-        runs = []
-        with uncompiled(), graph.graph_without_activations():
-            for index, rows in enumerate(passes):
-                # Buffers carry over from part to part, as they would in a real split.
-                if index in (1, 2):
-                    before.restore()
-                piece = self.space.piece(batch, rows)
-                with Calm(), graph.Recorder() as recorder:
-                    loss, _ = self.call(piece)
-                if not isinstance(loss, Tensor):
-                    return Verdict(Rule())
-                self._dtypes_seen |= recorder.dtypes
-                runs.append(Run(loss, piece.samples, recorder.values))
-        # The repeat shows generators of the user's own, which we cannot see.
-        repeatable = torch.allclose(runs[0].loss, runs[1].loss, 1e-6, 0, equal_nan=True)
-        random = before.random.has_moved() or not repeatable
-        return judge(runs[0], runs[2:], random, self.tolerance())
+        try:
+            with graph.graph_without_activations():
+                yield
+        except RuntimeError as error:
+            if "saved tensor hooks" not in str(error):  # torch.func's words, and ours.
+                raise
+            self._needs_activations = True
+            raise Again from None
 
     def tolerance(self) -> float:
         """The relative difference that rounding alone can make."""
         space = self.space
-        dtypes = self._dtypes_seen | {self.dtype, space.autocast_dtype}
+        dtypes = self.dtypes_seen | {self.dtype, space.autocast_dtype}
         dtypes |= {parameter.dtype for parameter in space.parameters}
         if dtypes & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(space.device.type):
             return 3e-2

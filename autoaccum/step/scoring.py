@@ -13,7 +13,6 @@ from autoaccum.errors import SplitWarning
 from autoaccum.memory.planner import Planner
 from autoaccum.memory.policy import Plan
 from autoaccum.memory.tracker import uncounted
-from autoaccum.step import graph
 from autoaccum.step.batches import Batch
 from autoaccum.step.batchnorm import uses_batch_statistics
 from autoaccum.step.containers import joined, on_host
@@ -21,6 +20,7 @@ from autoaccum.step.job import Job
 from autoaccum.step.ledger import Ledger
 from autoaccum.step.objective import Objective
 from autoaccum.step.snapshot import Snapshot
+from autoaccum.step.trial import settle
 from autoaccum.step.workspace import Piece
 
 OnOutputs = Callable[[Any, Any], None]
@@ -39,8 +39,8 @@ class Scoring(Job):
         self.pending = _NO_BATCHES  # The latest attempt.
 
     def prepare(self, batch: Batch | None, plan: Plan, before: Snapshot) -> None:
-        if plan.parts > 1 or self.joins:
-            self.objective.settle(batch, before)
+        if (plan.parts > 1 or self.joins) and not self.objective.rule.settled:
+            settle(self.objective, batch, before)
 
     def over_ranks(self, ledger: Ledger) -> Ledger:
         if self.space.peers.size == 1:
@@ -62,7 +62,10 @@ class Scoring(Job):
     def loss(self) -> Tensor:
         loss, dtype = self.ledger.loss(), self.objective.dtype
         dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
-        return loss.to(dtype) if isinstance(loss, Tensor) else torch.tensor(loss, dtype=dtype)
+        if isinstance(loss, Tensor):
+            return loss.to(dtype)
+        with uncounted():  # The history keeps it.
+            return torch.full((), loss, dtype=dtype, device=self.space.device)
 
     def finish(self) -> Any:
         for topic, text in self._doubts() if self.ledger.pieces > 1 else ():
@@ -146,7 +149,9 @@ class Evaluation(Scoring):
     def _reading(self) -> contextlib.AbstractContextManager[Any]:
         # The counts are in the graph, so one is built, but it keeps no activations.
         return (
-            torch.no_grad() if self.objective.rule.reduction else graph.graph_without_activations()
+            torch.no_grad()
+            if self.objective.rule.reduction
+            else self.objective.without_activations()
         )
 
     @contextlib.contextmanager

@@ -103,13 +103,41 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
     return [copies[id(tensor)] for tensor in tensors]
 
 
+def _is_writable(buffer: Tensor) -> bool:
+    if buffer.is_inference() or buffer.layout is not torch.strided:
+        return False
+    return 0 not in buffer.stride() or buffer.numel() == 1  # An expanded one is not.
+
+
+class _ModuleState:
+    """Which tensors a module's buffers are, since it may replace one instead of writing to it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.slots, self._attributes = dict(module._buffers), dict(vars(module))
+
+    def restore(self) -> None:
+        buffers, attributes = self.module._buffers, vars(self.module)
+        if list(map(id, buffers.values())) == list(map(id, self.slots.values())):
+            return
+        buffers.clear()
+        buffers.update(self.slots)
+        # A replaced buffer is often a cache, and an attribute beside it says how long it is.
+        for name in (attributes.keys() | self._attributes.keys()) - {"forward"}:
+            if name in self._attributes:
+                attributes[name] = self._attributes[name]
+            else:
+                del attributes[name]
+
+
 class Snapshot:
     def __init__(self, modules: list[nn.Module], devices: Sequence[torch.device]) -> None:
         self._devices = devices
         self.random = RandomState(devices)
-        # The slots are kept too, since a module may replace a buffer instead of writing to it.
-        self._slots = [(module, dict(module._buffers)) for module in modules if module._buffers]
-        self._buffers = [b for _, slots in self._slots for b in slots.values() if b is not None]
+        self._modules = [_ModuleState(module) for module in modules if module._buffers]
+        self._buffers = [
+            b for state in self._modules for b in state.slots.values() if b is not None
+        ]
         self._saved: list[Tensor] = []
         if self._buffers:
             with uncounted(), torch.no_grad():
@@ -117,17 +145,13 @@ class Snapshot:
 
     def restore(self) -> None:
         self.random.restore()
-        for module, slots in self._slots:
-            module._buffers.update(slots)
+        for state in self._modules:
+            state.restore()
         with uncounted():
             for buffer, saved in zip(self._buffers, self._saved, strict=True):
                 if buffer.shape != saved.shape:
                     buffer.data = saved.clone()
-                elif buffer.is_inference() or buffer.layout is not torch.strided:
-                    continue
-                elif (
-                    0 not in buffer.stride() or buffer.numel() == 1
-                ):  # Expanded ones are read-only.
+                elif _is_writable(buffer):
                     buffer.data.copy_(saved)  # Through `.data`, to keep other graphs valid.
         # Weights that an outer autocast cached without a graph would get no gradient.
         torch.clear_autocast_cache()
@@ -136,14 +160,15 @@ class Snapshot:
     def revisited(self) -> Iterator[None]:
         """Inside, the modules work on copies of the saved buffers, with the saved random state."""
         random_now = RandomState(self._devices)
-        slots_now = [(module, dict(module._buffers)) for module, _ in self._slots]
+        modules_now = [_ModuleState(state.module) for state in self._modules]
         copies = dict(zip(map(id, self._buffers), _copies(self._saved), strict=True))
         try:
             self.random.restore()
-            for module, slots in self._slots:
-                module._buffers.update({name: copies.get(id(b)) for name, b in slots.items()})
+            for state in self._modules:
+                state.restore()
+                state.module._buffers.update({k: copies.get(id(b)) for k, b in state.slots.items()})
             yield
         finally:
             random_now.restore()
-            for module, slots in slots_now:
-                module._buffers.update(slots)
+            for state in modules_now:
+                state.restore()

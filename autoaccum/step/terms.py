@@ -1,6 +1,5 @@
 """Turns what `compute_loss` returned into terms that can be added up over micro-batches."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ from torch.autograd.graph import GradientEdge
 from autoaccum.reports import Loss
 from autoaccum.step import graph
 from autoaccum.step.graph import Kind, Reduction
-from autoaccum.step.numbers import Number, as_number, finite_or_zero, ratio, where
+from autoaccum.step.numbers import Number, as_number, finite_or_zero, is_zero, ratio, where
 
 Key = tuple[str, int]  # A kind of node, and which of that kind it is.
 Returned = Tensor | list[Loss]
@@ -31,6 +30,8 @@ class Term:
     divided: bool = False  # Whether the user's own division by the count may have been by zero.
     constant: Number | None = None  # A divisor that is taken to be the same in every micro-batch.
     doubt: str | None = None
+    by_length: bool = False  # Whether the count is `len(batch)`.
+    covers_all: bool = False  # Whether the count takes in every element of every sample.
     unsure: Number = 0.0  # Above 0 if the count may be wrong. It can be on the device.
 
 
@@ -97,16 +98,18 @@ def _require_scalar(value: Any, name: str) -> None:
 
 def keyed(reductions: list[Reduction]) -> list[tuple[Key, Reduction]]:
     """Names each term so that it keeps its name when other kinds of term come and go."""
-    if len(reductions) == 1 and reductions[0].kind is not Kind.PENALTY:
-        return [((reductions[0].name, 0), reductions[0])]
-    seen: Counter[str] = Counter()
+    seen: dict[str, int] = {}
     pairs = []
     for reduction in reductions:
+        name = reduction.name
+        # `outputs.sum() * 0` stands in for an empty micro-batch, and is no other sum's twin.
+        if name == "Sum" and reduction.divisor is None and is_zero(reduction.factor):
+            name = "zero"
         if reduction.kind is Kind.PENALTY:
             pairs.append((PENALTY, reduction))
         else:
-            pairs.append(((reduction.name, seen[reduction.name]), reduction))
-            seen[reduction.name] += 1
+            seen[name] = seen.get(name, -1) + 1
+            pairs.append(((name, seen[name]), reduction))
     return pairs
 
 
@@ -125,6 +128,9 @@ def read(loss: Returned, samples: int, rule: Rule, values: Mapping[Any, Number])
     terms: dict[Key, Term] = {}
     for key, reduction in pairs:
         term = _term(key, reduction, samples, rule)
+        if len(pairs) > 1 and isinstance(term.count, float) and not reduction.divisor_is_tensor:
+            whole_rows = key != PENALTY and not term.by_length and term.count % samples == 0
+            term.covers_all = whole_rows and not graph.follows_a_selection(reduction)
         if key in terms:  # Only the penalty has several reductions.
             terms[key].total = terms[key].total + term.total
             terms[key].roots += term.roots
@@ -168,12 +174,7 @@ def _term(key: Key, reduction: Reduction, samples: int, rule: Rule) -> Term:
             term.doubt = f"it ends in `{reduction.name}`, which is no mean or sum over samples"
         return term
     if reduction.kind is Kind.MEAN:
-        count = reduction.count
-        total = where(count == 0, 0.0, value * count)
-        term = Term(key, total, count, [(edge, slope * count)], capacity=reduction.size)
-        if reduction.one_class:
-            term.doubt = "a cross-entropy has one class, as if the batch's samples were its classes"
-        return term
+        return _mean(key, reduction, value, slope)
     if divisor is None:
         return Term(key, value, None, [(edge, slope)])
     role = rule.divisors.get(key) or rule.divisors.setdefault(key, _guess_role(reduction, samples))
@@ -182,11 +183,31 @@ def _term(key: Key, reduction: Reduction, samples: int, rule: Rule) -> Term:
         if role == "guess":
             term.doubt = "it divides a sum by a number that may or may not count something"
         return term
-    by_length = role == "length" and not reduction.divisor_is_tensor and divisor == samples
+    by_length = role == "length" and not reduction.divisor_is_tensor and bool(divisor == samples)
     count = divisor if by_length else counted(reduction)
     total = where(divisor == 0, 0.0, value * divisor)
     unsure = _may_be_clamped(reduction, count) if role == "count" else 0.0
-    return Term(key, total, count, [(edge, reduction.factor)], divided=True, unsure=unsure)
+    return Term(
+        key,
+        total,
+        count,
+        [(edge, reduction.factor)],
+        divided=True,
+        unsure=unsure,
+        by_length=by_length,
+    )
+
+
+def _mean(key: Key, reduction: Reduction, value: Number, slope: Number) -> Term:
+    count = reduction.count
+    term = Term(key, 0.0, count, [(reduction.edge, slope * count)], reduction.size)
+    if reduction.divisor_is_tensor:  # As in `(x * mask).mean() / mask.mean()`.
+        term.roots, term.divided = [(reduction.edge, reduction.factor * count)], True
+        term.count = count = count * reduction.divisor  # type: ignore[operator]
+    term.total = where(count == 0, 0.0, value * count)
+    if reduction.one_class:
+        term.doubt = "a cross-entropy has one class, as if the batch's samples were its classes"
+    return term
 
 
 def counted(reduction: Reduction) -> Number:

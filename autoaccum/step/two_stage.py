@@ -35,6 +35,11 @@ class TwoStage:
         return self.loss(model, self.encode(model, batch))
 
 
+def _cut_loose(tensor: Tensor) -> Tensor:
+    # Cloned, since `hidden[:, 0]` would keep all of `hidden` alive.
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 class _Stages(Scoring):
     """The first two stages, which training and evaluation share."""
 
@@ -53,15 +58,16 @@ class _Stages(Scoring):
         own, chances = [], []
         for piece in self.space.pieces(batch, plan, duplicate=True):
             chances.append(RandomState(self.space.devices))
-            with torch.no_grad():
-                # Cloned, since `hidden[:, 0]` would keep all of `hidden` alive.
-                own.append((map_tensors(Tensor.clone, self.encode(piece)), piece.samples))
+            # A graph shows which outputs need a gradient, and which are only passed on.
+            with self.objective.without_activations() if self.trains else torch.no_grad():
+                own.append((map_tensors(_cut_loose, self.encode(piece)), piece.samples))
         torch.clear_autocast_cache()
         peers = self.space.peers
         if peers.size == 1:
             return own, slice(0, len(own)), chances
         shares = peers.gather(on_host(own))
         start = sum(map(len, shares[: peers.rank]))
+        shares[peers.rank] = own
         pieces = moved([piece for share in shares for piece in share], self.space.device)
         return pieces, slice(start, start + len(own)), chances
 
@@ -75,7 +81,7 @@ class _Stages(Scoring):
                 "are the same for every micro-batch. Pool or pad them."
             )
         with self.space.autocast():
-            loss, outputs = terms.unpack(stages.loss(self.space.model, joined(encoded, sizes)))
+            loss, outputs = terms.unpack(stages.loss(self.space.model, joined(encoded, None)))
         if not isinstance(loss, Tensor):
             raise TypeError("`TwoStage.loss` sees the whole batch: return a tensor, not a `Loss`.")
         self.objective.dtype, samples = loss.dtype, sum(sizes)
@@ -88,6 +94,8 @@ class _Stages(Scoring):
 
 
 class TwoStageTraining(_Stages, Training):
+    _whole_outputs: Any = None
+
     def run(self, batch: Batch | None, plan: Plan) -> None:
         space, size = self.space, self.space.peers.size
         if plan.parts == 1 and size == 1:
@@ -95,8 +103,6 @@ class TwoStageTraining(_Stages, Training):
         before = space.snapshot()
         pieces, own, chances = self.encode_all(batch, plan)
         leaves = [list(tensors_in(encoded)) for encoded, _ in pieces[own]]
-        for leaf in (leaf for group in leaves for leaf in group if leaf.is_floating_point()):
-            leaf.requires_grad_()
         # Every rank takes the whole loss, so the mean over ranks is right for the loss's own
         # parameters. The encoder's gradient is a sum over ranks instead.
         self._push_loss(*self.score(pieces))
@@ -109,7 +115,7 @@ class TwoStageTraining(_Stages, Training):
         before.restore()
         for piece, chance, gradient in zip(space.pieces(batch, plan), chances, grads, strict=True):
             chance.restore()
-            self._replay(piece, gradient)
+            self._push_encoded(self.encode(piece), gradient)
         after.restore()
         return None
 
@@ -120,13 +126,10 @@ class TwoStageTraining(_Stages, Training):
         self._push_loss(*self.score([(self.encode(piece), piece.samples)]))
 
     def _push_loss(self, loss: Tensor, outputs: Any) -> None:
-        self.whole_outputs = outputs
+        self._whole_outputs = outputs
         if loss.requires_grad:
             self.gradients.adopt(graph.leaves_of(loss))
             self.push([(loss, 1.0)])
-
-    def _replay(self, piece: Piece, grads: list[Tensor | None]) -> None:
-        self._push_encoded(self.encode(piece), grads)
 
     def _push_encoded(self, encoded: Any, grads: list[Any] | None) -> None:
         tensors = list(tensors_in(encoded))
@@ -141,7 +144,7 @@ class TwoStageTraining(_Stages, Training):
 
     def finish(self) -> Any:
         super().finish()
-        return getattr(self, "whole_outputs", None)
+        return self._whole_outputs
 
 
 class TwoStageEvaluation(_Stages, Evaluation):

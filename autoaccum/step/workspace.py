@@ -11,6 +11,7 @@ from autoaccum.memory.devices import memory_of, resident_tensors
 from autoaccum.memory.planner import is_count
 from autoaccum.memory.policy import Plan
 from autoaccum.memory.sizes import Size
+from autoaccum.memory.tracker import uncounted
 from autoaccum.step.batches import Batch, SplitBatch
 from autoaccum.step.batchnorm import GroupedBatchNorm
 from autoaccum.step.containers import on_host
@@ -124,7 +125,9 @@ class Workspace:
     def piece(self, batch: Batch, rows: slice) -> Piece:
         """A copy of some samples, for a pass that will be rolled back."""
         self.running = rows.stop - rows.start
-        return Piece(batch.piece(rows, self.device, True), self.running)
+        # On the CPU a real micro-batch is a view, which costs nothing.
+        with uncounted() if self.device.type == "cpu" else _NOTHING:
+            return Piece(batch.piece(rows, self.device, True), self.running)
 
     def pieces(
         self, batch: Batch | None, plan: Plan, duplicate: bool = False, ahead: bool = False

@@ -64,6 +64,12 @@ def constant_when_empty(model, b):
     return entropy(model, b) if b["mask"].any() else torch.zeros((), dtype=torch.float64)
 
 
+def gradient_penalty(model, b):
+    x = b["x"].clone().requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return entropy(model, b) + slope.pow(2).mean()
+
+
 def start_and_end(model, b):
     logits = model(b["x"])
     return (
@@ -125,6 +131,17 @@ LOSSES = {
     "stack of samples": lambda m, b: torch.stack([row.sum() for row in squares(m, b)]).mean(),
     "loop over samples": lambda m, b: sum(row.mean() for row in squares(m, b)) / len(b["x"]),
     "optional term": optional_term,
+    "optional sum over length": lambda m, b: (
+        squares(m, b).mean() + (masked(m, b) / len(b["x"]) if b["mask"].any() else 0)
+    ),
+    "optional selection": lambda m, b: (
+        masked(m, b) + (squares(m, b)[b["mask"]].mean() if b["mask"].any() else 0)
+    ),
+    "sum over length, or zero": lambda m, b: (
+        masked(m, b) / len(b["x"]) if b["mask"].any() else m(b["x"]).sum() * 0
+    ),
+    "mean over a mean": lambda m, b: (squares(m, b) * b["mask"]).mean() / b["mask"].double().mean(),
+    "gradient penalty": gradient_penalty,
     "zero when empty": zero_when_empty,
     "constant when empty": constant_when_empty,
     "declared": lambda m, b: Loss(masked(m, b), b["mask"].sum()),

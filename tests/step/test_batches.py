@@ -157,6 +157,19 @@ def test_views_of_a_batch_are_fields_even_when_the_sizes_coincide():
     assert Cutter(2)((stacked, torch.arange(2)))[0][0][1].shape == (1, 3, 4, 4)
 
 
+@pytest.mark.parametrize("samples", [3, 4])
+@pytest.mark.parametrize("shapes", [[(6, 4), (2, 1)], [(6, 4)] * 3])
+def test_a_few_sequences_are_not_taken_for_images(samples, shapes):
+    first = Cutter(samples)([torch.ones(samples, *shape) for shape in shapes])[0]
+    assert [field.shape for field in first] == [(1, *shape) for shape in shapes]
+
+
+@pytest.mark.parametrize(("count", "ragged"), [(3, True), (5, False)])
+def test_a_bare_list_of_images_is_cut_by_image(count, ragged):
+    pictures = images(count, ragged=ragged)
+    assert [piece[0] for piece in Cutter(count)(pictures)] == pictures
+
+
 def test_a_pair_of_tokenised_texts_is_cut_by_row():
     batch = [{"ids": torch.ones(2, 5)}, {"ids": torch.ones(2, 9)}]
     assert Cutter(2)(batch)[0][1]["ids"].shape == (1, 9)

@@ -238,6 +238,19 @@ INEXACT = {
     "negatives with noise": lambda m, b: in_batch_negatives(
         m, pairs({"x": b["x"] + torch.randn_like(b["x"])})
     ),
+    "negatives beside an idle draw": lambda m, b: (
+        in_batch_negatives(m, pairs(b)) + 0 * random.random()
+    ),
+    "negatives not yet weighted": lambda m, b: (
+        entropy(m, b) + 0.0 * in_batch_negatives(m, pairs(b))
+    ),
+    "interleaved pairs": lambda m, b: in_batch_negatives(m, b["x"][:, 0].view(-1, 2, 4).unbind(1)),
+    "per-class dice": lambda m, b: 1e3 * entropy(m, b) + (1 / m(b["x"]).exp().sum((0, 1))).mean(),
+    "normalised inside": lambda m, b: (squares(m, b) * b["mask"] / b["mask"].sum()).sum(),
+    "times a reciprocal count": lambda m, b: masked(m, b) * (1 / b["mask"].sum()),
+    "only whole": lambda m, b: (
+        squares(m, b).view(-1, 16).sum(1).topk(1 + (len(b["x"]) > 4)).values.mean()
+    ),
     "batch variance": lambda m, b: entropy(m, b) + m(b["x"]).var(0).mean(),
     "normalised targets": lambda m, b: F.mse_loss(m(b["x"]), b["t"] - b["t"].mean(0)),
 }
@@ -256,12 +269,13 @@ def test_what_cannot_be_exact_warns_once_with_the_cure(loss):
 
 
 @pytest.mark.usefixtures("counts_as")
-def test_a_clamped_count_with_no_mask_to_check_it_warns():
+@pytest.mark.parametrize("empty", [(6, 7, 8), range(6)])
+def test_a_clamped_count_with_no_mask_to_check_it_warns(empty):
     def loss(model, batch):
         return squares(model, batch).sum() / batch["mask"].sum().clamp(min=1)
 
-    accumulator, batch = Accumulator(mlp(), loss, grad_accum=3), sequences(9, empty=(6, 7, 8))
-    with pytest.warns(SplitWarning, match="clamped"):
+    accumulator, batch = Accumulator(mlp(), loss, grad_accum=3), sequences(9, empty=empty)
+    with pytest.warns(SplitWarning, match="clamped|two parts"):
         for _ in range(50):
             accumulator.backward(batch)
 
@@ -271,6 +285,16 @@ def test_in_batch_negatives_warn_even_if_only_one_sample_fits():
     cap(model[0], 1)
     with pytest.warns(SplitWarning, match="one class"):
         Accumulator(model, in_batch_negatives).backward(pairs(sequences(4)))
+
+
+def test_an_optional_mean_over_all_samples_warns():
+    def loss(model, b):
+        return entropy(model, b) + (
+            (squares(model, b) * b["mask"]).mean() if b["mask"].any() else 0
+        )
+
+    with pytest.warns(SplitWarning, match="left out of some"):
+        Accumulator(mlp(), loss, grad_accum=3).backward(sequences(9, empty=(6, 7, 8)))
 
 
 def test_a_divisor_that_no_trial_could_judge_warns():
@@ -312,6 +336,9 @@ RANDOM = {
     ),
     "time steps": lambda m, b: squares(
         m, b | {"t": b["t"] * torch.randint(0, 9, (len(b["t"]), 1, 1))}
+    ).mean(),
+    "coin per sample": lambda m, b: (
+        squares(m, b).T * torch.tensor([random.random() < 0.3 for _ in b["x"]])
     ).mean(),
     "shuffle": lambda m, b: squares(m, b | {"x": b["x"][:, torch.randperm(4)]}).mean(),
 }

@@ -94,6 +94,18 @@ def test_dice_with_extra_outputs_under_autocast_and_a_scaler():
     assert report.outputs.shape == (9, 3)
 
 
+@pytest.mark.parametrize("parts", [3, 6])
+def test_a_list_of_outputs_with_labels_that_take_no_gradient(parts):
+    def loss(model, encoded):
+        scores = encoded[0] - encoded[0].mean(0)
+        return F.binary_cross_entropy_with_logits(scores, encoded[1], weight=encoded[1])
+
+    stages = TwoStage(lambda model, batch: [model(batch[0]), batch[1]], loss)
+    model, batch = mlp(), (torch.randn(12, 4).double(), torch.rand(12, 3).double())
+    expected = unsplit(model, stages, batch)
+    assert_matches(Accumulator(model, stages, grad_accum=parts).backward(batch), model, expected)
+
+
 def test_a_stream_is_refused():
     with pytest.raises(ValueError, match="one loader batch"):
         Accumulator(Towers(), CONTRASTIVE).backward_all([pairs(2), pairs(2)])
