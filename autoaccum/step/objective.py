@@ -132,6 +132,14 @@ class Objective:
         """Stops recording values once a whole batch has had a single term."""
         self._several_terms = any(len(keys) > 1 for keys in ledger.signatures)
 
+    def require_tried(self, ledger: Ledger) -> None:
+        """Calls for another trial if a term has joined the loss since the last one."""
+        rule = self.rule
+        if rule.tried and (new := [key for key in ledger.totals if key not in rule.tried]):
+            rule.tried += new
+            rule.settled = False
+            raise Again
+
     def find_doubt(self, ledger: Ledger) -> str | None:
         """Why a finished step that had several parts may not be exact."""
         self._unsure, self._unread_steps = self._unsure + ledger.unsure, self._unread_steps + 1

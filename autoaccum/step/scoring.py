@@ -43,12 +43,15 @@ class Scoring(Job):
             settle(self.objective, batch, before)
 
     def over_ranks(self, ledger: Ledger) -> Ledger:
-        if self.space.peers.size == 1:
-            return ledger
-        ledger.read_from_device()
-        total = self.objective.ledger()
-        for share in self.space.peers.gather(ledger):
-            total.absorb(share)
+        """Closes a pass over a batch: what all ranks have added up."""
+        total = ledger
+        if self.space.peers.size > 1:
+            ledger.read_from_device()
+            total = self.objective.ledger()
+            for share in self.space.peers.gather(ledger):
+                total.absorb(share)
+        if self.joins or total.pieces > 1:
+            self.objective.require_tried(total)
         return total
 
     def keep(self) -> None:

@@ -47,6 +47,16 @@ class Rule:
     by_samples: list[Key] = field(default_factory=list)
     doubt: str | None = None
     settled: bool = False
+    tried: list[Key] = field(default_factory=list)  # The terms for which a trial has been run.
+
+    def inherit(self, earlier: "Rule") -> None:
+        """Keeps what an earlier trial found about terms that the latest one did not meet."""
+        self.divisors = earlier.divisors | self.divisors
+        self.epsilons = earlier.epsilons | self.epsilons
+        self.penalties += [key for key in earlier.penalties if key not in self.tried]
+        self.by_samples += [key for key in earlier.by_samples if key not in self.tried]
+        self.tried = list(dict.fromkeys(earlier.tried + self.tried))
+        self.doubt = self.doubt or earlier.doubt
 
 
 def unpack(result: Any) -> tuple[Returned, Any]:

@@ -45,7 +45,7 @@ def settle(objective: Objective, batch: Batch | None, before: Snapshot) -> None:
             verdict = _compare(objective, batch, _passes(batch, samples, place, usable), before)
         except Exception as error:  # If it matters, the real attempt will meet it again.
             logger.debug("The trial of %d samples failed: %s", samples, str(error))
-            if not recognise(error):
+            if not recognise(error) and not isinstance(error, Again):
                 errors.append(type(error).__name__)
             raise Again from None
         if usable:
@@ -61,7 +61,9 @@ def settle(objective: Objective, batch: Batch | None, before: Snapshot) -> None:
             break
     shares = space.peers.gather((verdicts, errors))
     if verdicts := [verdict for share, _ in shares for verdict in share]:
-        objective.rule = min(verdicts, key=lambda v: (v.vacuous, v.rule.doubt is None)).rule
+        rule = min(verdicts, key=lambda v: (v.vacuous, v.rule.doubt is None)).rule
+        rule.inherit(objective.rule)
+        objective.rule = rule
     elif errors := [error for _, share in shares for error in share]:
         objective.rule.doubt = f"it could not be checked, since a few samples raise {errors[0]}"
     objective.rule.settled = True
@@ -94,6 +96,6 @@ def _compare(objective: Objective, batch: Batch, passes: list[slice], before: Sn
                 return Verdict(Rule())
             objective.dtypes_seen |= recorder.dtypes
             runs.append(Run(loss, piece.samples, recorder.values))
-    whole, repeats, parts = runs[0], runs[1:_REPEATS], runs[_REPEATS:]
-    same = all(torch.allclose(run.loss, whole.loss, 1e-6, 0, equal_nan=True) for run in repeats)
-    return judge([whole, *parts], not same, objective.tolerance())
+        whole, repeats, parts = runs[0], runs[1:_REPEATS], runs[_REPEATS:]
+        same = all(torch.allclose(run.loss, whole.loss, 1e-6, 0, equal_nan=True) for run in repeats)
+        return judge([whole, *parts], not same, objective.tolerance())

@@ -66,20 +66,21 @@ class _Comparison:
         return any(value == 0 or not math.isfinite(value) for value in wholes if value is not None)
 
     def rule(self, open_stacks: bool, random: bool) -> Rule:
-        rule = Rule(open_stacks=open_stacks)
+        rule = Rule(open_stacks=open_stacks, tried=[PENALTY, *self._terms])
         for key, found in self._terms.items():
             self._classify(rule, key, found)
-        read = [found for key, found in self._terms.items() if key not in rule.penalties]
-        pooled = [self._terms[key] for key in rule.by_samples]
+        pooled = [self._terms[key][0] for key in rule.by_samples]
+        read = {key: found for key, found in self._terms.items() if key not in rule.penalties}
+        refuted = [k for k, f in read.items() if k not in rule.by_samples and not self._adds_up(f)]
         # `x.mean(0).sum()` is fine, but a mean of per-class Dice scores only looks so.
-        if not all(graph.reduces_a_reduction(found[0]) for found in pooled):
+        unproven = pooled and (random or any(float(term.factor) == 0 for term in pooled))
+        if unproven or not all(map(graph.reduces_a_reduction, pooled)):
             rule.doubt = _NOT_OVER_SAMPLES
-        elif random:
-            rule.doubt = _NOT_OVER_SAMPLES if pooled else None
-        elif not all(self._adds_up(found) for found in read if found not in pooled):
+        elif refuted and not random:
             rule.doubt = _COUPLED
-        else:
-            return self._checked_in_total(rule, [found for found in read if _is_rescaled(found)])
+            rule.by_samples += refuted
+        elif not random:
+            return self._checked_in_total(rule, list(filter(_is_rescaled, read.values())))
         return rule
 
     def _checked_in_total(self, rule: Rule, rescaled: list[list[Reduction]]) -> Rule:
@@ -96,7 +97,7 @@ class _Comparison:
     def _classify(self, rule: Rule, key: Key, found: list[Reduction]) -> None:
         whole = found[0]
         one_size = len(found) == len(self._runs) and len({term.size for term in found}) == 1
-        values = [float(term.value) for term in found if term.value is not None]
+        values = [value for term in found if (value := self._own_value(term)) is not None]
         steady = len(values) == len(found) and all(_agree(v, values[0], 1e-9) for v in values)
         if one_size and steady and len(self._terms) > 1 and (whole.size or values[0]):
             rule.penalties.append(key)

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from autoaccum import Loss
 
@@ -141,6 +142,9 @@ LOSSES = {
         masked(m, b) / len(b["x"]) if b["mask"].any() else m(b["x"]).sum() * 0
     ),
     "mean over a mean": lambda m, b: (squares(m, b) * b["mask"]).mean() / b["mask"].double().mean(),
+    "checkpointed": lambda m, b: checkpoint(
+        F.cross_entropy, m(b["x"]).mT, b["y"], use_reentrant=False
+    ),
     "gradient penalty": gradient_penalty,
     "zero when empty": zero_when_empty,
     "constant when empty": constant_when_empty,

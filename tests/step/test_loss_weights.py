@@ -287,6 +287,25 @@ def test_in_batch_negatives_warn_even_if_only_one_sample_fits():
         Accumulator(model, in_batch_negatives).backward(pairs(sequences(4)))
 
 
+def test_a_term_that_joins_later_gets_a_trial_of_its_own():
+    def loss(model, batch):
+        return entropy(model, batch) + (masked(model, batch) / 4 if batch["late"] else 0)
+
+    model, batch = mlp(), sequences(12) | {"late": True}
+    accumulator = Accumulator(model, loss, grad_accum=3)
+    accumulator.backward(batch | {"late": False})
+    model.zero_grad()
+    assert_matches(accumulator.backward(batch), model, unsplit(model, loss, batch))
+
+
+def test_a_term_of_weight_zero_is_not_taken_for_a_penalty():
+    def loss(model, batch):
+        return entropy(model, batch) + 0.0 * squares(model, batch).sum(0).mean()
+
+    with pytest.warns(SplitWarning, match="not a mean or sum over samples"):
+        Accumulator(mlp(), loss, grad_accum=3).backward(sequences(12))
+
+
 def test_an_optional_mean_over_all_samples_warns():
     def loss(model, b):
         return entropy(model, b) + (
