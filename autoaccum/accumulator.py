@@ -32,6 +32,12 @@ class _Effort(NamedTuple):
     peak_memory: int | None = None
 
 
+class _Planners(NamedTuple):
+    training: Planner
+    evaluation: Planner
+    prediction: Planner
+
+
 def _run_batch(job: Job, batch: Batch | None, before: Snapshot) -> _Effort:
     """Choose a split, try, roll back, double, try again."""
     space = job.space
@@ -152,7 +158,7 @@ class Accumulator:
         with self._space.peers.sharing_errors(), with_gradients(), eval_mode(self._space.model):
             several = self._begin(batches, interlude=True)
             kind = TwoStageEvaluation if self._two_stage else Evaluation
-            job = kind(self._evaluation, self._planners[1], several, on_outputs)
+            job = kind(self._evaluation, self._planners.evaluation, several, on_outputs)
             return self._report(job, batches, several)
 
     def predict(self, batch: Any, function: Function | None = None) -> Any:
@@ -166,7 +172,7 @@ class Accumulator:
         """Like `predict`, for any iterable of batches."""
         with self._space.alone() as space, space.peers.sharing_errors(), eval_mode(space.model):
             several = self._begin(batches, interlude=True)
-            job = Inference(space, self._planners[2], function or default_prediction)
+            job = Inference(space, self._planners.prediction, function or default_prediction)
             return _run(job, batches, several)[1]
 
     def state_dict(self) -> dict[str, Any]:
@@ -185,7 +191,7 @@ class Accumulator:
     def _start_planning(self) -> None:
         memory, setting = self._space.memory, self._setting
         automatic = setting if isinstance(setting, Auto) else Auto()
-        self._planners = (
+        self._planners = _Planners(
             Planner(setting, memory, self._space.group, "grad_accum"),
             Planner(automatic, memory, 1, "evaluation split"),
             Planner(automatic, memory, 1, "prediction split"),
@@ -210,7 +216,7 @@ class Accumulator:
                 "instead of using `backward_all` or `batches_per_step`."
             )
         kind = TwoStageTraining if self._two_stage else Stream if several else OneBatch
-        return kind(self._training, self._planners[0], self._scaler, several)
+        return kind(self._training, self._planners.training, self._scaler, several)
 
     def _report(self, job: Scoring, batches: Iterable[Any], several: bool) -> StepReport:
         effort, outputs = _run(job, batches, several)

@@ -88,7 +88,9 @@ def unsplit(model, compute_loss, batch):
 
 
 def relative_error(value, reference):
-    value, reference = (torch.as_tensor(v, dtype=torch.float64).cpu() for v in (value, reference))
+    value, reference = (
+        torch.as_tensor(v, dtype=torch.float64).detach().cpu() for v in (value, reference)
+    )
     return float((value - reference).norm() / reference.norm().clamp(min=1e-300))
 
 

@@ -79,7 +79,7 @@ def estimate_memory(
         options: The Accumulator's.
     """
     accumulator = Accumulator(model, compute_loss, optimizers=optimizers, **options)
-    space, planner = accumulator._space, accumulator._planners[0]
+    space, planner = accumulator._space, accumulator._planners.training
     sample = space.batch(batch)
     if space.ranks.sharded or len(space.batch(batch, grouped=False).cut(2)) < 2:
         raise ValueError("The estimate needs an unsharded model and at least two samples.")

@@ -167,7 +167,7 @@ class OneBatch(Training):
         self.deliver(outputs, piece)
         if piece.samples == batch.samples and not self.joins and _is_plainly_finite(loss):
             self.push([(loss, 1.0)])  # Nothing to weight, so nothing to read.
-            self._whole_loss = loss.detach()
+            self._whole_loss = loss.detach() if loss.itemsize > 2 else loss.detach().float()
             ledger.samples, ledger.differentiable = piece.samples, True
             return
         found = terms.read(loss, piece.samples, self.objective.rule, {})

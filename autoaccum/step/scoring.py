@@ -64,7 +64,7 @@ class Scoring(Job):
 
     def loss(self) -> Tensor:
         loss, dtype = self.ledger.loss(), self.objective.dtype
-        dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
+        dtype = torch.promote_types(dtype, torch.float32)  # bf16 would hide slow progress.
         if isinstance(loss, Tensor):
             return loss.to(dtype)
         with uncounted():  # The history keeps it.
@@ -138,10 +138,10 @@ class Evaluation(Scoring):
         with self._reading(), self._listening() as heard:
             _, found, outputs = self.objective.valued_terms(piece)
         if self._on_outputs and outputs is None:
-            if not heard:
+            if len(heard) != 1:
                 raise ValueError(
-                    "Metrics need the model's outputs, but `compute_loss` did not call "
-                    "`model(...)`. Return `loss, (outputs, targets)` from it."
+                    f"Metrics need the model's outputs, but `compute_loss` called it {len(heard)} "
+                    "times. Return `loss, (outputs, targets)` from it."
                 )
             # A pair from the model is not (outputs, targets).
             outputs = (heard[0], _targets(piece.data)) if isinstance(heard[0], tuple) else heard[0]
@@ -159,11 +159,11 @@ class Evaluation(Scoring):
 
     @contextlib.contextmanager
     def _listening(self) -> Iterator[list[Any]]:
-        """Yields a list that will hold the model's latest predictions."""
+        """Yields a list that will hold the predictions of each call of the model."""
         heard: list[Any] = []
 
         def listen(module: Any, inputs: Any, output: Any) -> None:
-            heard[:] = [_predictions(output)]
+            heard.append(_predictions(output))
 
         with self.space.model.register_forward_hook(listen) if self._on_outputs else _NOTHING:
             yield heard

@@ -41,11 +41,13 @@ def settle(objective: Objective, batch: Batch | None, before: Snapshot) -> None:
     def try_out(samples: int, place: float) -> None:
         if batch is None or not (usable or space.ranks.sharded):
             return
+        passes = _passes(batch, samples, place, usable)
         try:
-            verdict = _compare(objective, batch, _passes(batch, samples, place, usable), before)
+            verdict = _compare(objective, batch, passes, before)
         except Exception as error:  # If it matters, the real attempt will meet it again.
             logger.debug("The trial of %d samples failed: %s", samples, str(error))
-            if not recognise(error) and not isinstance(error, Again):
+            single = passes[-1].stop - passes[-1].start == 1  # Which trips up sound code too.
+            if not (single or recognise(error) or isinstance(error, Again)):
                 errors.append(type(error).__name__)
             raise Again from None
         if usable:

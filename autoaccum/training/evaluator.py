@@ -22,7 +22,7 @@ class Evaluator:
     ) -> None:
         self._accumulator, self._space, self._share = accumulator, space, share
         self.feed = None if loader is None else Feed(loader, "eval_dataloader", space, share)
-        self.metrics = Metrics(metrics, space.device, space.peers)
+        self.metrics = Metrics(metrics, space.peers)
 
     def evaluate(
         self, loader: Iterable[Any] | None = None, interrupts: Interrupts | None = None

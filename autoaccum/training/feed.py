@@ -99,10 +99,21 @@ class Feed:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "epoch_steps": self.epoch_steps,
             "epoch_start": self._epoch_start,
             "now": self._read_state(),
             "read_too_far": self._read_too_far,
         }
+
+    def require_same_epoch(self, state: dict[str, Any]) -> None:
+        """Steps of another size would find the wrong place in an epoch that has begun."""
+        before = state.get("epoch_steps")
+        if before and self.epoch_steps and before != self.epoch_steps:
+            raise ValueError(
+                f"The checkpoint is from the middle of an epoch of {before} steps, but an epoch "
+                f"now has {self.epoch_steps}. Keep the data and the batch size until an epoch has "
+                "ended, or give `Checkpoints` a new folder."
+            )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch_start, self._read_too_far = state["epoch_start"], state["read_too_far"]

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from autoaccum.memory.devices import device_of
 from autoaccum.step.parallel import is_parallel
 from autoaccum.step.ranks import HiddenDDP, require_shared
+from autoaccum.training.update import parameters_of
 
 
 def _launched() -> bool:
@@ -65,14 +66,14 @@ def place(model: nn.Module, device: torch.device, optimizers: Iterable[Optimizer
                 optimizer.load_state_dict(optimizer.state_dict())  # Moves it to the parameters.
     if not dist.is_available():
         return model
+    if _launched() and device.type == "cuda":
+        torch.cuda.set_device(device)
     if _launched() and not dist.is_initialized():
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(_leave)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return model
-    trained = [p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]]
+    trained = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
     require_shared(trained, list(model.parameters()))
     return model if is_parallel(model) else HiddenDDP(model)
 

@@ -13,9 +13,13 @@ from autoaccum.step.containers import joined, moved, on_host, tensors_in
 from autoaccum.step.peers import Solo
 from autoaccum.step.workspace import as_list
 
-_LOWER_IS_BETTER = re.compile(
-    r"loss|err|perplexity|(^|[^a-z])(r?mse|mae|nll|ppl|wer|cer)($|[^a-z])"
-)
+_FALLING = {"loss", "error", "err", "perplexity", "ppl", "mse", "rmse", "mae", "nll", "wer", "cer"}
+_RISING = {"accuracy", "acc", "f1", "precision", "recall", "auc", "auroc", "iou", "miou", "bleu"}
+
+
+def _higher_is_better(name: str) -> bool | None:
+    words = set(re.split(r"[^a-z0-9]+", name.lower()))
+    return False if words & _FALLING else True if words & _RISING else None
 
 
 def _is_stateful(metric: Any) -> bool:
@@ -31,9 +35,7 @@ class Watch:
         direction, _, name = spec.partition(":")
         self._stated = direction in ("min", "max") and bool(name)
         self.name = name if self._stated else spec
-        self._higher_is_better = (
-            direction == "max" if self._stated else not _LOWER_IS_BETTER.search(spec.lower())
-        )
+        self._higher_is_better = direction == "max" if self._stated else _higher_is_better(spec)
 
     def aim(self, metrics: "Metrics", evaluates: bool, user: str) -> None:
         """Learns which way is better. Raises now, not after hours, if there will be no result."""
@@ -45,6 +47,11 @@ class Watch:
         higher = getattr(metrics.by_name.get(self.name), "higher_is_better", None)
         if not self._stated and higher is not None:
             self._higher_is_better = higher
+        if self._higher_is_better is None:
+            raise ValueError(
+                f"{user} cannot tell whether {self.name!r} should rise or fall. Write "
+                f'"max:{self.name}" or "min:{self.name}".'
+            )
 
     def score(self, results: Mapping[str, Any]) -> float:
         """The result, with its sign turned so that lower is better."""
@@ -60,7 +67,7 @@ class Watch:
 
 
 class Metrics:
-    def __init__(self, metrics: Any, device: torch.device, peers: Solo) -> None:
+    def __init__(self, metrics: Any, peers: Solo) -> None:
         if hasattr(metrics, "items"):
             named = list(metrics.items())
         else:
@@ -74,10 +81,7 @@ class Metrics:
                 "to functions of (outputs, targets)."
             )
         self._stateful = {name: metric for name, metric in named if _is_stateful(metric)}
-        for metric in self._stateful.values():
-            if isinstance(metric, nn.Module):
-                metric.to(device)
-        self._device, self._peers = device, peers
+        self._peers = peers
         self._batches: list[tuple[Any, Any]] = []
 
     def reset(self) -> None:
@@ -88,16 +92,19 @@ class Metrics:
     def update(self, outputs: Any, targets: Any) -> None:
         # One object under two names must still see each batch once.
         for metric in {id(metric): metric for metric in self._stateful.values()}.values():
-            metric.update(*moved((outputs, targets), self._device))
+            # Where the user put it: the whole batch's outputs may not fit on the model's device.
+            device = getattr(metric, "device", torch.device("cpu"))
+            metric.update(*moved((outputs, targets), device))
         if len(self._stateful) < len(self.by_name):
             self._batches.append((outputs, on_host(targets)))
 
     def compute(self) -> dict[str, Any]:
-        # Also a vote, so that no rank enters torchmetrics' own collectives alone.
         batches = [batch for share in self._peers.gather(self._batches) for batch in share]
         results: dict[str, Any] = {}
         for name, metric in self.by_name.items():
-            value = metric.compute() if name in self._stateful else _apply(name, metric, batches)
+            value = (
+                self._compute(metric) if name in self._stateful else _apply(name, metric, batches)
+            )
             if isinstance(value, Mapping):
                 results |= {f"{name}/{key}": _plain(part) for key, part in value.items()}
             else:
@@ -105,12 +112,28 @@ class Metrics:
         self.reset()
         return results
 
+    def _compute(self, metric: Any) -> Any:
+        """torchmetrics' own exchange needs its state on the card, and some on every rank."""
+        parts = metric.modules() if isinstance(metric, nn.Module) and self._peers.size > 1 else ()
+        own = {part: part.dist_sync_fn for part in parts if hasattr(part, "dist_sync_fn")}
+        try:
+            for part in own:
+                vars(part)["dist_sync_fn"] = self._gather
+            return metric.compute()
+        finally:
+            for part, function in own.items():
+                vars(part)["dist_sync_fn"] = function
+
+    def _gather(self, state: Tensor, group: Any = None) -> list[Tensor]:
+        shares = self._peers.gather(state.cpu())
+        return [share.to(state.device) for share in shares if share.numel()] or [state]
+
 
 def _apply(name: str, function: Any, batches: list[tuple[Any, Any]]) -> Any:
     """A plain function sees all samples at once, so that it need not be a mean."""
     sizes = [len(next(tensors_in(batch), [None])) for batch in batches]
     shapes = {tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch in batches}
-    if len(shapes) == 1 or not isinstance(batches[0][0], Tensor):
+    if len(shapes) == 1 or not isinstance(batches[0][0], Tensor | Mapping):
         return function(*joined(batches, sizes))
     warnings.warn(
         f"The outputs' shapes differ between batches, so metric {name!r} is a mean over batches, "

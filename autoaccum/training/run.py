@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from autoaccum.accumulator import Accumulator
+from autoaccum.step.containers import on_host
 from autoaccum.step.snapshot import RandomState
 from autoaccum.step.workspace import Workspace
 from autoaccum.training import state
@@ -67,14 +68,16 @@ class Run:
         return state.collect(self.model, self.update) | {
             "position": self.clock.state_dict(),
             "history": self.record.state_dict(),
-            "ranks": self.space.peers.gather(storable(own)),
+            "ranks": self.space.peers.gather(on_host(storable(own))),
         }
 
     def _load_state_dict(self, saved: dict[str, Any]) -> None:
+        own = saved["ranks"][self.space.peers.rank % len(saved["ranks"])]
+        if saved["position"]["epoch_step"]:
+            self.feed.require_same_epoch(own["feed"])
         state.restore(self.model, self.update, saved)
         self.clock.load_state_dict(saved["position"])
         self.record.load_state_dict(saved["history"])
-        own = saved["ranks"][self.space.peers.rank % len(saved["ranks"])]
         self.accumulator.load_state_dict(own["accumulator"])
         # By class, so that a resumed run may have a logger more or less.
         for name, callbacks in _by_class(self.callbacks).items():

@@ -196,6 +196,18 @@ def test_evaluation_counts_each_sample_once(rank, size, kind):
         }
 
 
+@on_ranks(2)
+def test_a_metric_that_keeps_lists_copes_with_a_rank_without_samples(rank, size):
+    torchmetrics = pytest.importorskip("torchmetrics")
+    # Probabilities, since torchmetrics decides for each batch whether it was given logits.
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Softmax(1))
+    x, y = torch.randn(6, 3), torch.arange(6) % 2
+    metrics = {"auroc": torchmetrics.AUROC("multiclass", num_classes=2)}
+    results = trainer_for(model, [], metrics=metrics).evaluate(DataLoader(TensorDataset(x, y), 1))
+    expected = torchmetrics.functional.auroc(model(x), y, "multiclass", num_classes=2)
+    assert results["auroc"] == pytest.approx(expected.item())
+
+
 @both_kinds
 @on_ranks(2)
 def test_predict_gives_each_rank_the_outputs_of_its_own_loader(rank, size, kind):

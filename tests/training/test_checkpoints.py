@@ -187,7 +187,7 @@ def test_a_checkpoint_of_another_set_up_is_refused_with_the_weights_intact(tmp_p
 
 def scored_run(folder, scores, **options):
     metrics = {"score": lambda outputs, targets: scores[trainer.step - 1]}
-    checkpoints = Checkpoints(folder, best="score")
+    checkpoints = Checkpoints(folder, best="max:score")
     trainer = noisy_run(checkpoints=checkpoints, metrics=metrics, eval_interval="1ba", **options)
     return trainer, checkpoints
 
@@ -226,3 +226,15 @@ def test_a_format_1_checkpoint_keeps_loading_and_resuming(tmp_path):
     assert [float(step.loss) for step in history.steps] == pytest.approx(losses, rel=1e-9)
     Checkpoints(tmp_path / "run").load_best(model)
     assert relative_error(weights(model), weights(expected)) < 1e-9
+
+
+def test_another_batch_size_is_refused_in_the_middle_of_an_epoch(tmp_path):
+    def run(sizes, duration):
+        options = {"max_duration": duration, "checkpoints": Checkpoints(tmp_path)}
+        return trainer_of(mlp(), batches_of(*sizes), **options).fit(resume=True)
+
+    run([2] * 4, "3ba")
+    with pytest.raises(ValueError, match="middle of an epoch of 4 steps"):
+        run([4] * 2, "2ep")
+    run([2] * 4, "1ep")
+    assert run([4] * 2, "2ep").steps[-1].samples == 4

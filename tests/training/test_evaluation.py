@@ -138,3 +138,33 @@ def test_evaluating_does_not_move_a_generator_that_the_loaders_share():
         return weights(model)
 
     assert torch.equal(train(True), train(False))
+
+
+def test_a_result_of_unknown_direction_is_refused_until_it_is_stated():
+    data = batches_of(2)
+    options = {"eval_dataloader": data, "metrics": {"l1": lambda outputs, targets: 1.0}}
+    with pytest.raises(ValueError, match='"min:l1"'):
+        trainer_of(mlp(), data, callbacks=EarlyStopping("l1"), **options)
+    stopping = EarlyStopping("min:l1", patience=1)
+    assert (
+        len(trainer_of(mlp(), data, max_duration=5, callbacks=stopping, **options).fit().steps) == 2
+    )
+
+
+def test_metrics_do_not_guess_which_call_of_the_model_to_score():
+    def loss(model, batch):
+        return (model(batch[0]) - model(-batch[0])).pow(2).mean()
+
+    trainer = trainer_of(
+        mlp(), batches_of(2), compute_loss=loss, metrics={"n": lambda o, t: len(o)}
+    )
+    with pytest.raises(ValueError, match="called it 2 times"):
+        trainer.evaluate(batches_of(4))
+
+
+def test_the_loss_of_a_bf16_model_is_not_rounded_to_bf16():
+    data = [torch.full((1, 1), value, dtype=torch.bfloat16) for value in (1, 1, 1.0078125)]
+    model = torch.nn.Linear(1, 1, bias=False).bfloat16()
+    torch.nn.init.ones_(model.weight)
+    results = trainer_of(model, data, compute_loss=lambda m, x: m(x).mean()).evaluate(data)
+    assert results["loss"] == pytest.approx(3.0078125 / 3, rel=1e-6)
