@@ -60,6 +60,8 @@ def test_a_compiled_model_stays_compiled_under_a_real_limit(compiled, grad_accum
     report = Accumulator(model, grad_accum=grad_accum, memory_limit="1MiB").backward(batch)
     assert_matches(report, model, unsplit(eager, cross_entropy, batch))
     assert report.grad_accum > 2
+    if torch.__version__ < (2, 14):
+        pytest.skip("this torch may recompile at every call under a dispatch mode")
     assert 1 <= len(graphs) <= 2
 
 

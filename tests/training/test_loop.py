@@ -189,10 +189,10 @@ def test_a_model_in_eval_mode_trains_in_train_mode_and_is_put_back():
 @pytest.mark.parametrize(
     ("watch", "values", "min_delta", "epochs"),
     [
-        ("score", [1, 2, 2, 3, 1, 1, 9], 0, 6),
+        ("max:score", [1, 2, 2, 3, 1, 1, 9], 0, 6),
         ("min:score", [1, 2, 2, 0, 0, 0, 0], 0, 3),
         ("error", [5, 4, 3.95, 3.91, 0, 0, 0], 0.1, 4),
-        ("score", [1, float("nan"), float("nan"), 5, 6, 7, 8], 0, 3),
+        ("max:score", [1, float("nan"), float("nan"), 5, 6, 7, 8], 0, 3),
     ],
 )
 def test_early_stopping_waits_out_its_patience(watch, values, min_delta, epochs):
@@ -202,7 +202,7 @@ def test_early_stopping_waits_out_its_patience(watch, values, min_delta, epochs)
         data,
         eval_dataloader=data,
         max_duration=7,
-        metrics={watch.removeprefix("min:"): lambda outputs, targets: next(script)},
+        metrics={watch.rpartition(":")[2]: lambda outputs, targets: next(script)},
         callbacks=EarlyStopping(watch, patience=2, min_delta=min_delta),
     )
     assert len(trainer.fit().evaluations) == trainer.epoch == epochs
