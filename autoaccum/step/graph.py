@@ -3,7 +3,6 @@
 This is the only file that touches the half-public attributes of autograd nodes.
 """
 
-import contextlib
 import copy
 import enum
 import math
@@ -15,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
-from torch.overrides import TorchFunctionMode
 
 from autoaccum.step.numbers import Number, as_number, ratio
 
@@ -279,35 +277,3 @@ def leaves_of(root: Tensor) -> Iterator[Tensor]:
 
 
 nodes_made = torch._C._autograd._get_sequence_nr  # So far, by this thread.
-
-
-def graph_without_activations() -> contextlib.AbstractContextManager[Any]:
-    """Builds a graph that can be read but not run, in little more memory than `no_grad`."""
-
-    def unpack(saved: Tensor | None) -> Tensor:
-        if saved is None:
-            raise RuntimeError("This activation was dropped by saved tensor hooks.")
-        return saved
-
-    return torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: None if tensor.requires_grad and tensor.ndim else tensor.detach(), unpack
-    )
-
-
-class Recorder(TorchFunctionMode):
-    """Notes the value of each scalar in the graph, which the graph itself does not keep."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.values: dict[Any, Number] = {}
-        self.dtypes: set[torch.dtype] = set()  # A model may autocast inside its own forward.
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or not isinstance(result, Tensor):
-            return result
-        if result.grad_fn is not None:
-            self.dtypes.add(result.dtype)
-            if result.numel() == 1:
-                self.values[result.grad_fn] = as_number(result)
-        return result

@@ -13,6 +13,7 @@ from autoaccum.step.attempts import Again
 from autoaccum.step.containers import detached, map_tensors
 from autoaccum.step.ledger import Ledger
 from autoaccum.step.numbers import Number
+from autoaccum.step.recording import Recorder, graph_without_activations
 from autoaccum.step.terms import Returned, Rule, Term
 from autoaccum.step.workspace import Piece, Workspace
 
@@ -114,7 +115,7 @@ class Objective:
 
     def valued_terms(self, piece: Piece) -> tuple[Returned, list[Term], Any]:
         """Like `call` and `terms.read`, with each term's own value. That costs time if needed."""
-        recorder = graph.Recorder()
+        recorder = Recorder()
         recording = self._several_terms
         with recorder if recording else contextlib.nullcontext():
             loss, outputs = self.call(piece)
@@ -156,7 +157,7 @@ class Objective:
             yield
             return
         try:
-            with graph.graph_without_activations():
+            with graph_without_activations():
                 yield
         except RuntimeError as error:
             if "saved tensor hooks" not in str(error):  # torch.func's words, and ours.

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from autoaccum.memory.oom import recognise
-from autoaccum.step import graph
 from autoaccum.step.attempts import Again, attempt
 from autoaccum.step.batches import Batch
 from autoaccum.step.calm import Calm
 from autoaccum.step.modes import uncompiled
 from autoaccum.step.objective import Objective
+from autoaccum.step.recording import Recorder
 from autoaccum.step.snapshot import RandomState, Snapshot
 from autoaccum.step.terms import Rule
 from autoaccum.step.verdict import Run, Verdict, judge
@@ -92,7 +92,7 @@ def _compare(objective: Objective, batch: Batch, passes: list[slice], before: Sn
                 before.restore()
             chance.restore()
             piece = space.piece(batch, rows)
-            with Calm(), graph.Recorder() as recorder:
+            with Calm(), Recorder() as recorder:
                 loss, _ = objective.call(piece)
             if not isinstance(loss, Tensor):
                 return Verdict(Rule())

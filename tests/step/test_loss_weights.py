@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from autoaccum import Accumulator, Loss, SplitWarning
-from autoaccum.step import graph, numbers, terms
+from autoaccum.step import graph, numbers, recording, terms
 from tests.step.losses import (
     LOSSES,
     entropy,
@@ -53,7 +53,7 @@ def counts_as(request, monkeypatch):
             wrapped = not graph._is_real_tensor(value)
             return value.item() * 1.0 if wrapped else value.detach().reshape(()).double().clone()
 
-        for module in (numbers, graph, terms):
+        for module in (numbers, graph, recording, terms):
             monkeypatch.setattr(module, "as_number", as_number)
 
 
