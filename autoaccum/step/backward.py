@@ -14,11 +14,11 @@ from autoaccum.memory.tracker import bytes_of
 from autoaccum.step import graph, terms
 from autoaccum.step.attempts import Again
 from autoaccum.step.batches import Batch
-from autoaccum.step.containers import joined
 from autoaccum.step.gradients import Gradients
 from autoaccum.step.ledger import Ledger
 from autoaccum.step.numbers import Number, at_least, ratio, where
 from autoaccum.step.objective import Objective
+from autoaccum.step.outputs import Outputs
 from autoaccum.step.scoring import Scoring
 from autoaccum.step.snapshot import Snapshot
 from autoaccum.step.terms import Key, Returned, Term
@@ -35,8 +35,7 @@ class Training(Scoring):
         self.space.ranks.protect_gradients()
         self.gradients = Gradients([p for p in self.space.parameters if p.requires_grad])
         self._scaler = scaler
-        self._outputs: list[tuple[Any, int]] = []
-        self._new_outputs: list[tuple[Any, int]] = []
+        self._outputs = Outputs()
         if scaler is not None and self.space.peers.size > 1:
             scaler.scale(torch.zeros((), device=self.space.device))  # A rank may get no data.
 
@@ -78,7 +77,7 @@ class Training(Scoring):
 
     def deliver(self, outputs: Any, piece: Piece) -> None:
         if outputs is not None and piece.real:
-            self._new_outputs.append((outputs, piece.samples))
+            self._outputs.add(outputs, piece.samples)
 
     def guess_divisor(self, term: Term, piece: Piece, batch: Batch) -> Number:
         """Stands in for the batch's count until that is known, keeping fp16 gradients in range."""
@@ -94,15 +93,14 @@ class Training(Scoring):
 
     def keep(self) -> None:
         super().keep()
-        self._outputs += self._new_outputs
-        self._new_outputs = []
+        self._outputs.keep()
 
     def discard(self) -> None:
         self.gradients.discard_batch()
-        self._new_outputs = []
+        self._outputs.discard()
 
     def roll_back(self) -> None:
-        self._outputs = self._new_outputs = []
+        self._outputs.clear()
         self.gradients.roll_back()
 
     def reserve(self) -> int:
@@ -115,7 +113,7 @@ class Training(Scoring):
                 "and that `compute_loss` uses no `.detach()`, `.item()` or `torch.no_grad()`."
             )
         super().finish()
-        outputs = joined(*zip(*self._outputs, strict=True)) if self._outputs else None
+        outputs = self._outputs.joined()
         if self.ledger.samples:
             self.space.ranks.reduce(list(self.gradients.leaves.values()))
         self.gradients.commit()

@@ -9,8 +9,9 @@ from torch import nn
 from autoaccum.memory.planner import Planner
 from autoaccum.memory.policy import Plan
 from autoaccum.step.batches import Batch
-from autoaccum.step.containers import joined, on_host
+from autoaccum.step.containers import on_host
 from autoaccum.step.job import Job
+from autoaccum.step.outputs import Outputs
 from autoaccum.step.workspace import Piece, Workspace
 
 Function = Callable[[Any, Any], Any]
@@ -30,24 +31,25 @@ class Inference(Job):
     def __init__(self, space: Workspace, planner: Planner, function: Function) -> None:
         super().__init__(space, planner)
         self._function = function
-        self._outputs: list[tuple[Any, int]] = []
-        self._new_outputs: list[tuple[Any, int]] = []
+        self._outputs = Outputs()
 
     def run(self, batch: Batch | None, plan: Plan) -> None:
-        self._new_outputs = []
         for piece in self.space.pieces(batch, plan, ahead=self.ahead):
             output = on_host(self._predict(piece))
             if piece.real:
-                self._new_outputs.append((output, piece.samples))
+                self._outputs.add(output, piece.samples)
 
     def rehearse(self, piece: Piece) -> None:
         self._predict(piece)
 
     def keep(self) -> None:
-        self._outputs += self._new_outputs
+        self._outputs.keep()
+
+    def discard(self) -> None:
+        self._outputs.discard()
 
     def finish(self) -> Any:
-        return joined(*zip(*self._outputs, strict=True)) if self._outputs else None
+        return self._outputs.joined()
 
     def _predict(self, piece: Piece) -> Any:
         with torch.no_grad(), self.space.autocast():

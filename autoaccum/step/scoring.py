@@ -15,10 +15,11 @@ from autoaccum.memory.policy import Plan
 from autoaccum.memory.tracker import uncounted
 from autoaccum.step.batches import Batch
 from autoaccum.step.batchnorm import uses_batch_statistics
-from autoaccum.step.containers import joined, on_host
+from autoaccum.step.containers import on_host
 from autoaccum.step.job import Job
 from autoaccum.step.ledger import Ledger
 from autoaccum.step.objective import Objective
+from autoaccum.step.outputs import Outputs
 from autoaccum.step.snapshot import Snapshot
 from autoaccum.step.trial import settle
 from autoaccum.step.workspace import Piece
@@ -33,7 +34,6 @@ class Scoring(Job):
     def __init__(self, objective: Objective, planner: Planner, stream: bool) -> None:
         super().__init__(objective.space, planner)
         self.objective = objective
-        self.stream = stream
         self.joins = stream or self.space.peers.size > 1  # Whether a whole batch is still a part.
         self.ledger = _NO_BATCHES  # The finished batches, on all ranks.
         self.pending = _NO_BATCHES  # The latest attempt.
@@ -102,7 +102,7 @@ class Evaluation(Scoring):
     ) -> None:
         super().__init__(objective, planner, stream)
         self._on_outputs = on_outputs
-        self._outputs: list[tuple[Any, int]] = []
+        self._outputs = Outputs()
         self._targets: Any = None
 
     def run(self, batch: Batch | None, plan: Plan) -> None:
@@ -120,16 +120,17 @@ class Evaluation(Scoring):
         """Holds micro-batches' outputs, or (outputs, targets), until their batch has succeeded."""
         if self._on_outputs:
             self._targets = batch and _targets(batch.data)
-            self._outputs += on_host(results)
+            for outputs, samples in results:
+                self._outputs.add(on_host(outputs), samples)
 
     def discard(self) -> None:
-        self._outputs = []
+        self._outputs.clear()
 
     def keep(self) -> None:
         super().keep()
         if self._on_outputs and self._outputs:
             with uncounted(), torch.no_grad():
-                outputs = joined(*zip(*self._outputs, strict=True))
+                outputs = self._outputs.joined()
                 is_pair = isinstance(outputs, tuple) and len(outputs) == 2
                 self._on_outputs(*(outputs if is_pair else (outputs, self._targets)))
         self.discard()

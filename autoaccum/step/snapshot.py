@@ -78,7 +78,7 @@ class RandomState:
 
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
-    """`list(model.modules())` at a fifth of the cost, since it runs at every step."""
+    """`model.modules()` without building their names, since it runs at every step."""
     modules, seen = [model], {id(model)}
     for module in modules:
         for child in module._modules.values():

@@ -63,7 +63,7 @@ class Workspace:
         self.warned: set[str] = set()
         self._memory_limit = memory_limit
         self._layout, self._split_batch = Layout(), split_batch
-        self.device: torch.device = torch.device("meta")
+        self.device: torch.device
         self.modules: list[nn.Module] = []
         self.parameters: list[Tensor] = []
         self._settle_on(self._look())
