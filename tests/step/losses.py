@@ -8,7 +8,6 @@ from torch.utils.checkpoint import checkpoint
 from autoaccum import Loss
 
 CLASSES = 3
-CLASS_WEIGHTS = torch.tensor([1.0, 3.0, 0.5], dtype=torch.float64)
 
 
 def sequences(samples, length=4, keep=0.6, empty=()):
@@ -27,6 +26,10 @@ def entropy(model, b, **options):
     return F.cross_entropy(model(b["x"]).flatten(0, 1), b["y"].flatten(), **options)
 
 
+def class_weights(b):
+    return torch.tensor([1.0, 3.0, 0.5], dtype=torch.float64, device=b["x"].device)
+
+
 def squares(model, b):
     return (model(b["x"]) - b["t"]).pow(2).sum(-1)
 
@@ -41,7 +44,7 @@ def masked(model, b):
 
 def orthogonality(model):
     weight = model[0].weight
-    return (weight.T @ weight - torch.eye(4, dtype=weight.dtype)).pow(2).sum()
+    return (weight.T @ weight - torch.eye(4).to(weight)).pow(2).sum()
 
 
 def added_in_place(model, b):
@@ -80,10 +83,12 @@ def start_and_end(model, b):
 
 LOSSES = {
     "ignored labels": entropy,
-    "class weights": lambda m, b: entropy(m, b, weight=CLASS_WEIGHTS),
-    "a class of no weight": lambda m, b: entropy(m, b, weight=CLASS_WEIGHTS - 0.5),
+    "class weights": lambda m, b: entropy(m, b, weight=class_weights(b)),
+    "a class of no weight": lambda m, b: entropy(m, b, weight=class_weights(b) - 0.5),
     "label smoothing": lambda m, b: entropy(m, b, label_smoothing=0.1),
-    "smoothing and weights": lambda m, b: entropy(m, b, label_smoothing=0.1, weight=CLASS_WEIGHTS),
+    "smoothing and weights": lambda m, b: entropy(
+        m, b, label_smoothing=0.1, weight=class_weights(b)
+    ),
     "summed smoothing": lambda m, b: entropy(m, b, label_smoothing=0.1, reduction="sum"),
     "soft targets": lambda m, b: F.cross_entropy(m(b["x"])[:, 0], b["t"][:, 0]),
     "segmentation": lambda m, b: F.cross_entropy(m(b["x"]).mT[..., None], b["y"][..., None]),
@@ -172,7 +177,8 @@ def plain(loss):
 
 def in_batch_negatives(model, batch):
     queries, keys = model(batch[0]), model(batch[1])
-    return nn.functional.cross_entropy(queries @ keys.T, torch.arange(len(queries)))
+    labels = torch.arange(len(queries), device=queries.device)
+    return nn.functional.cross_entropy(queries @ keys.T, labels)
 
 
 def rows_of(batch, start, stop):
