@@ -1,3 +1,4 @@
+import os
 import re
 from pathlib import Path
 
@@ -20,10 +21,11 @@ def text_of(notebook):
     return "".join(o.get("text") or o.data["text/plain"] for o in outputs_of(notebook))
 
 
-def assert_tells_the_story(notebook):
+def assert_tells_the_story(notebook, device):
     outputs, text = outputs_of(notebook), text_of(notebook)
-    assert "scaling the recipe down" in text
-    assert "The plain loop failed: CPU out of memory" in text
+    assert ("scaling the recipe down" in text) == (device == "cpu")
+    assert f"on {device}, memory limit" in text
+    assert f"The plain loop failed: {device.upper()} out of memory" in text
     assert int(re.search(r"starting at grad_accum (\d+)", text)[1]) > 1
     (bar,) = (o.data["text/plain"] for o in outputs if "text/html" in o.get("data", {}))
     assert "100%" in bar
@@ -31,17 +33,24 @@ def assert_tells_the_story(notebook):
     assert not [o for o in outputs if o.get("name") == "stderr"]
 
 
-def test_the_notebook_trains_where_its_plain_loop_runs_out_of_memory(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("device", "image_size", "limit"),
+    [("cpu", 16, "24MiB"), pytest.param("cuda", 64, "400MiB", marks=pytest.mark.gpu)],
+)
+def test_the_notebook_trains_where_its_plain_loop_runs_out_of_memory(
+    device, image_size, limit, tmp_path, monkeypatch
+):
     for part in ("train", "test"):
         write_classes(tmp_path / part, count=128)
-    small = {"DEPTH": 8, "IMAGE_SIZE": 16, "BATCH_SIZE": 256, "MEMORY_LIMIT": "24MiB"}
+    small = {"DEPTH": 8, "IMAGE_SIZE": image_size, "BATCH_SIZE": 256, "MEMORY_LIMIT": limit}
     for name, value in (small | {"FOLDER": tmp_path}).items():
         monkeypatch.setenv(f"CIFAR_{name}", str(value))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=180)
-    assert_tells_the_story(notebook)
+    assert_tells_the_story(notebook, device)
     assert "1 optimizer steps over 256 images" in text_of(notebook)
 
 
@@ -49,5 +58,5 @@ def test_the_saved_outputs_are_of_one_whole_run_and_name_no_paths():
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
     assert counts == list(range(1, len(counts) + 1))
-    assert_tells_the_story(notebook)
+    assert_tells_the_story(notebook, "cpu")
     assert not re.search(r"/\w+/", text_of(notebook))
