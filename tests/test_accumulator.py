@@ -15,22 +15,32 @@ import autoaccum
 from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Loss, SplitWarning
 from autoaccum.memory import devices
 from tests.support import (
+    KIB,
+    MIB,
     NO_PROBE,
     Toy,
     assert_matches,
     cap,
     classification,
+    cpu_only,
     cross_entropy,
+    current_device,
+    each_device,
     fail_in,
     gradient,
     mlp,
     numbers,
+    on_device,
     oom,
     relative_error,
+    scaled,
+    scaled_limit,
     toy_loss,
     unsplit,
     weights,
 )
+
+device = each_device()
 
 
 def seed_all(seed=1):
@@ -40,7 +50,8 @@ def seed_all(seed=1):
 
 
 def draws():
-    return torch.rand(()).item(), random.random(), np.random.randn(), np.random.rand()
+    tensors = torch.rand(()), torch.rand((), device=current_device())
+    return *map(float, tensors), random.random(), np.random.randn(), np.random.rand()
 
 
 def noisy_loss(model, batch):
@@ -48,31 +59,33 @@ def noisy_loss(model, batch):
     return cross_entropy(model, (x * random.random() + np.random.randn(), y))
 
 
-def noisy_model():
-    return mlp(hidden=256, between=[nn.BatchNorm1d(256), nn.Dropout(0.3)])
+def noisy_model(hidden=256):
+    return mlp(hidden=hidden, between=[nn.BatchNorm1d(hidden), nn.Dropout(0.3)])
 
 
-def test_doubles_until_it_fits_and_counts_each_sample_once(caplog):
+def test_doubles_until_it_fits_and_counts_each_sample_once(caplog, device):
     model = Toy(cap=2)
     accumulator = Accumulator(model, lambda m, x: (toy_loss(m, x), x), grad_accum=NO_PROBE)
     report = accumulator.backward(numbers(1, 16))
     assert (model.w.grad, report.loss) == (8.5, 8.5)
     assert (report.samples, report.grad_accum, report.retries) == (16, 8, 3)
-    assert torch.equal(report.outputs, numbers(1, 16))
+    assert torch.equal(report.outputs, on_device(numbers(1, 16)))
     assert caplog.messages == [
-        f"CPU out of memory: grad_accum {n} -> {2 * n}, retrying the batch" for n in (1, 2, 4)
+        f"{device.upper()} out of memory: grad_accum {n} -> {2 * n}, retrying the batch"
+        for n in (1, 2, 4)
     ]
     assert accumulator.backward(numbers(1, 16)).retries == 0
 
 
 @pytest.mark.parametrize("grad_accum", ["auto", NO_PROBE])
 def test_a_real_memory_limit_gives_the_unsplit_gradient(grad_accum):
-    model, batch = mlp(hidden=512), classification(1001)
+    model, batch = mlp(hidden=scaled(512)), classification(1001)
     expected = unsplit(model, cross_entropy, batch)
-    report = Accumulator(model, grad_accum=grad_accum, memory_limit="1MiB").backward(batch)
+    limit = scaled_limit(MIB)
+    report = Accumulator(model, grad_accum=grad_accum, memory_limit=limit).backward(batch)
     assert_matches(report, model, expected)
     assert report.grad_accum >= 12
-    assert report.peak_memory <= 2**20
+    assert report.peak_memory <= limit
     assert (report.retries == 0) == (grad_accum == "auto")
 
 
@@ -97,17 +110,18 @@ def test_uneven_and_small_batches(samples, parts):
 def test_an_unsplit_step_is_plain_pytorch_bit_for_bit():
     model, batch = mlp().float(), (torch.randn(7, 4), torch.randint(3, (7,)))
     loss, expected = unsplit(model, cross_entropy, batch)
-    assert torch.equal(Accumulator(model).backward(batch).loss, loss)
-    assert torch.equal(gradient(model), expected)
+    assert torch.equal(Accumulator(model).backward(batch).loss.cpu(), loss)
+    assert torch.equal(gradient(model).cpu(), expected)
 
 
 @pytest.mark.filterwarnings("ignore:BatchNorm")
 @pytest.mark.parametrize("grad_accum", ["auto", NO_PROBE])
 def test_a_probed_or_retried_step_is_bit_identical_to_one_at_its_split(grad_accum):
-    model, batch = noisy_model(), classification(200)
+    model, batch = noisy_model(scaled(256)), classification(200)
     twin = copy.deepcopy(model)
+    limit = scaled_limit(600 * KIB)
     seed_all()
-    report = Accumulator(model, noisy_loss, grad_accum=grad_accum, memory_limit="600KiB").backward(
+    report = Accumulator(model, noisy_loss, grad_accum=grad_accum, memory_limit=limit).backward(
         batch
     )
     after = draws()
@@ -122,7 +136,7 @@ def test_a_probed_or_retried_step_is_bit_identical_to_one_at_its_split(grad_accu
 
 
 def test_a_failed_forward_leaves_nothing_in_the_running_mean():
-    model = nn.Sequential(nn.BatchNorm1d(1, momentum=0.1), nn.Linear(1, 1))
+    model = on_device(nn.Sequential(nn.BatchNorm1d(1, momentum=0.1), nn.Linear(1, 1)))
     cap(model[1], 2)
     with pytest.warns(SplitWarning, match="BatchNorm"):
         Accumulator(model, toy_loss).backward(torch.tensor([[0.0], [2], [4], [6]]))
@@ -130,13 +144,13 @@ def test_a_failed_forward_leaves_nothing_in_the_running_mean():
     assert model[0].num_batches_tracked == 2
 
 
-def test_replaced_and_resized_buffers_are_rolled_back():
+def test_replaced_and_resized_buffers_are_rolled_back(device):
     class Counting(Toy):
         def __init__(self):
             super().__init__(cap=2)
-            self.register_buffer("seen", torch.tensor(0))
-            self.register_buffer("log", torch.zeros(0))
-            self.register_buffer("flags", torch.zeros(1, dtype=torch.bool).expand(3))
+            self.register_buffer("seen", torch.tensor(0, device=device))
+            self.register_buffer("log", torch.zeros(0, device=device))
+            self.register_buffer("flags", torch.zeros(1, dtype=torch.bool, device=device).expand(3))
 
         def forward(self, x):
             self.seen = self.seen + len(x)
@@ -148,17 +162,17 @@ def test_replaced_and_resized_buffers_are_rolled_back():
     assert (model.seen, len(model.log)) == (8, 4)
 
 
-def test_a_cached_buffer_is_rolled_back_together_with_its_length():
+def test_a_cached_buffer_is_rolled_back_together_with_its_length(device):
     class Cached(Toy):
         def __init__(self):
             super().__init__(cap=4)
             self.length = 1
-            self.register_buffer("table", torch.zeros(1))
+            self.register_buffer("table", torch.zeros(1, device=device))
 
         def forward(self, x):
             if x.shape[1] > self.length:
                 self.length = x.shape[1]
-                self.register_buffer("table", torch.arange(self.length))
+                self.register_buffer("table", torch.arange(self.length, device=device))
             return super().forward(x + self.table)
 
     assert Accumulator(Cached(), toy_loss).backward(torch.zeros(8, 5)).loss == 2
@@ -166,7 +180,7 @@ def test_a_cached_buffer_is_rolled_back_together_with_its_length():
 
 def test_adds_to_earlier_gradients_in_place():
     model = Toy(cap=2)
-    earlier = model.w.grad = torch.tensor(100.0, dtype=torch.float64)
+    earlier = model.w.grad = torch.full_like(model.w, 100)
     Accumulator(model, toy_loss).backward(numbers(1, 5))
     assert model.w.grad is earlier
     assert earlier.item() == pytest.approx(103)
@@ -175,13 +189,13 @@ def test_adds_to_earlier_gradients_in_place():
 def test_parameters_outside_the_model_follow_the_same_contract():
     model, (x, y) = mlp(), classification(9)
     y[:4] = -100
-    temperature = nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
+    temperature = nn.Parameter(on_device(torch.tensor(2.0, dtype=torch.float64)))
     x.requires_grad_()
 
     def loss(model, batch):
         return nn.functional.cross_entropy(model(batch[0]) / temperature, batch[1])
 
-    expected = torch.autograd.grad(loss(model, (x, y)), [temperature, x])
+    expected = torch.autograd.grad(loss(model, on_device((x, y))), [temperature, x])
     cap(model[0], 3, "backward")
     Accumulator(model, loss).backward((x, y))
     assert relative_error(temperature.grad, expected[0]) < 1e-9
@@ -198,10 +212,10 @@ def test_an_input_that_starts_to_need_gradients_gets_the_right_ones():
     assert x.grad.tolist() == pytest.approx([0] + [1 / 5] * 5)
 
 
-def test_unused_frozen_and_sparse_parameters():
-    model = nn.ModuleDict(
-        {"rows": nn.Embedding(9, 3, sparse=True), "unused": nn.Linear(1, 1)}
-    ).double()
+def test_unused_frozen_and_sparse_parameters(device):
+    model = nn.ModuleDict({"rows": nn.Embedding(9, 3, sparse=True), "unused": nn.Linear(1, 1)}).to(
+        device, torch.float64
+    )
     batch = (torch.arange(7), torch.tensor([0, 1, -100, -100, 2, 1, 0]))
 
     def loss(model, batch):
@@ -216,16 +230,18 @@ def test_when_one_sample_does_not_fit_nothing_is_lost_and_memory_is_free(monkeyp
     monkeypatch.setattr(devices, "gc", gc)
     model, batch = noisy_model(), classification(8)
     model[1].eval()
-    cross_entropy(model, batch).backward()
+    cross_entropy(model, on_device(batch)).backward()
     before, activations = (weights(model), gradient(model)), []
     model[0].register_forward_hook(lambda *call: activations.append(weakref.ref(call[2])))
     cap(model[-1], 0)
+    limit = scaled_limit(MIB)
     seed_all()
     expected_draws = draws()
     seed_all()
     with pytest.raises(BatchDoesNotFitError) as caught:
-        Accumulator(model, noisy_loss, memory_limit="64MiB").backward(batch)
-    for fragment in ("one sample", "grad_accum 1, 2, 4, 8", "limit of 64.0 MiB", "smaller"):
+        Accumulator(model, noisy_loss, memory_limit=limit).backward(batch)
+    size = f"limit of {limit / MIB:.1f} MiB"
+    for fragment in ("one sample", "grad_accum 1, 2, 4, 8", size, "smaller"):
         assert fragment in str(caught.value)
     assert all(map(torch.equal, before, (weights(model), gradient(model))))
     assert draws() == expected_draws
@@ -235,8 +251,10 @@ def test_when_one_sample_does_not_fit_nothing_is_lost_and_memory_is_free(monkeyp
 
 
 def test_weights_over_the_limit_do_not_fit():
+    # CUDA checks only new segments against a limit, so a gradient must be too large for an old one.
+    limit, model = scaled_limit(1000), mlp(hidden=scaled(8192))
     with pytest.raises(BatchDoesNotFitError, match="The weights take"):
-        Accumulator(mlp(hidden=512), memory_limit=1000).backward(classification(4))
+        Accumulator(model, memory_limit=limit).backward(classification(4))
 
 
 def test_a_batch_that_did_not_fit_does_not_slow_the_next():
@@ -304,7 +322,7 @@ def test_an_ambiguous_error_gets_a_few_retries_and_is_then_raised():
     assert len(errors) == 4
 
 
-def test_a_loss_that_changes_its_input_is_right_or_refused():
+def test_a_loss_that_changes_its_input_is_right_or_refused(device):
     def loss(model, x):
         return toy_loss(model, x.mul_(2))
 
@@ -312,7 +330,9 @@ def test_a_loss_that_changes_its_input_is_right_or_refused():
     Accumulator(model, loss, grad_accum=Auto(max_microbatch_size=2)).backward(numbers(1, 8))
     assert model.w.grad == 9
     with pytest.raises(RuntimeError, match="changed in place"):
-        Accumulator(Toy(cap=2), loss).backward(numbers(1, 8))
+        Accumulator(Toy(cap=2), loss).backward(numbers(1, 8).to(device))
+    if device == "cuda":  # Each attempt gets a fresh copy of a batch that is on the host.
+        assert Accumulator(Toy(cap=2), loss).backward(numbers(1, 8)).loss == 9
 
 
 def test_a_loss_that_pops_from_its_batch_can_be_retried():
@@ -320,7 +340,7 @@ def test_a_loss_that_pops_from_its_batch_can_be_retried():
 
     def loss(model, batch):
         batch["shift"] += 1
-        return toy_loss(model, batch.pop("x") + torch.from_numpy(batch["shift"]))
+        return toy_loss(model, batch.pop("x") + on_device(torch.from_numpy(batch["shift"])))
 
     assert Accumulator(model, loss).backward(batch).loss == 6.5
 
@@ -337,12 +357,12 @@ def test_extra_outputs_come_once_joined_and_detached():
         {"x": numbers(1, 7), "ids": ids}
     )
     assert report.outputs["ids"] == ids
-    assert torch.equal(report.outputs["y"], numbers(1, 7))
+    assert torch.equal(report.outputs["y"], on_device(numbers(1, 7)))
     assert not report.outputs["y"].requires_grad
 
 
-def test_fp16_scale_is_applied_and_survives_a_retry():
-    model, scaler = Toy(cap=2).float(), torch.amp.GradScaler("cpu", init_scale=1024)
+def test_fp16_scale_is_applied_and_survives_a_retry(device):
+    model, scaler = Toy(cap=2).float(), torch.amp.GradScaler(device, init_scale=1024)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     report = Accumulator(model, toy_loss, scaler=scaler).backward(numbers(1, 4).float())
     assert (report.retries, report.loss, model.w.grad) == (1, 2.5, 2560)
@@ -351,35 +371,39 @@ def test_fp16_scale_is_applied_and_survives_a_retry():
     assert (model.w.item(), scaler.get_scale()) == (0.75, 1024)
 
 
-def test_a_retry_under_the_users_autocast_reaches_every_weight():
+def test_a_retry_under_the_users_autocast_reaches_every_weight(device):
     model, batch = mlp().float(), (torch.randn(12, 4), torch.randint(3, (12,)))
     expected = unsplit(model, cross_entropy, batch)
     cap(model[2], 3)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device, torch.bfloat16):
         report = Accumulator(model).backward(batch)
     assert_matches(report, model, expected, tolerance=3e-2)
 
 
-def test_predictions_come_in_order_after_a_real_oom():
-    model, batches = mlp(hidden=512, between=[nn.Dropout()]), [classification(n) for n in (500, 3)]
-    accumulator = Accumulator(model, grad_accum=NO_PROBE, memory_limit="500KiB")
+def test_predictions_come_in_order_after_a_real_oom(caplog):
+    model = mlp(hidden=scaled(512), between=[nn.Dropout()])
+    batches = [classification(n) for n in (500, 3)]
+    accumulator = Accumulator(model, grad_accum=NO_PROBE, memory_limit=scaled_limit(500 * KIB))
     outputs = accumulator.predict_all(batches)
     named = accumulator.predict_all(batches, lambda m, b: {"label": b[1], "text": b[1].tolist()})
+    assert "out of memory" in caplog.text
     assert model.training
     assert torch.equal(accumulator.predict(batches[1][0]), outputs[-3:])
     with pytest.raises(TypeError, match="Put it in a list"):
         accumulator.predict_all(batches[0][0])
-    assert relative_error(outputs, model.eval()(torch.cat([x for x, _ in batches]))) < 1e-12
+    inputs = on_device(torch.cat([x for x, _ in batches]))
+    assert relative_error(outputs, model.eval()(inputs)) < 1e-12
     assert named["text"] == named["label"].tolist() == torch.cat([y for _, y in batches]).tolist()
 
 
 def test_a_learned_split_can_be_saved_and_is_dropped_with_other_memory():
-    model, batch = mlp(hidden=512), classification(400)
+    model, batch = mlp(hidden=scaled(512)), classification(400)
+    tight, roomy = scaled_limit(MIB), scaled_limit(16 * MIB)
 
     def accumulator(limit):
         return Accumulator(model, grad_accum=NO_PROBE, memory_limit=limit)
 
-    first, same, larger = accumulator("1MiB"), accumulator("1MiB"), accumulator("64MiB")
+    first, same, larger = accumulator(tight), accumulator(tight), accumulator(roomy)
     parts = first.backward(batch).grad_accum
     for other in (same, larger):
         other.load_state_dict(first.state_dict())
@@ -388,21 +412,20 @@ def test_a_learned_split_can_be_saved_and_is_dropped_with_other_memory():
     assert larger.backward(batch).grad_accum == 1 < parts
 
 
-def test_memory_stays_flat_over_many_ooms(caplog):
+def test_memory_stays_flat_over_many_ooms(caplog, device):
     caplog.set_level(logging.ERROR, "autoaccum")
     model, batch = mlp(between=[nn.Dropout()]), classification(8)
     armed = []
     fail_in(model[0], lambda rows: armed and armed.pop(), "backward")
     accumulator, live = Accumulator(model, grad_accum=NO_PROBE), []
-    fresh = accumulator.state_dict()
-    with autoaccum.memory_limit("1GiB", model) as memory:
-        fresh["parts"][0]["capacity"] = memory.limit
+    with autoaccum.memory_limit(scaled_limit(8 * MIB), model) as memory:
+        fresh = accumulator.state_dict()
         for _ in range(30):
             armed.append(True)
             model.zero_grad()
             accumulator.load_state_dict(fresh)
             assert accumulator.backward(batch).retries == 1
-            live.append(memory._tracker.live)
+            live.append(memory._tracker.live if device == "cpu" else torch.cuda.memory_allocated())
     assert len(set(live)) == 1
 
 
@@ -421,6 +444,7 @@ def test_memory_stays_flat_over_many_ooms(caplog):
         ({"grad_accum": Auto(max_microbatch_size=2), "batchnorm_group": 4}, "Raise it"),
     ],
 )
+@cpu_only
 def test_wrong_arguments_name_the_cure(options, cure):
     with pytest.raises((ValueError, TypeError), match=cure):
         Accumulator(Toy(), **options)
@@ -445,6 +469,7 @@ def test_wrong_losses_name_the_cure(loss, cure):
     assert model.w.grad is None
 
 
+@cpu_only
 def test_lazy_layers_are_refused_with_a_cure():
     with pytest.raises(ValueError, match="Run one small batch"):
         Accumulator(nn.LazyLinear(3))

@@ -13,8 +13,19 @@ from torch.nn.utils import rnn
 
 from autoaccum import Accumulator, Auto, SplitWarning
 from autoaccum.step.batches import cut_rows
-from tests.support import Toy, assert_matches, numbers, toy_loss, unsplit
+from tests.support import (
+    Toy,
+    assert_matches,
+    cpu_only,
+    current_device,
+    each_device,
+    numbers,
+    on_device,
+    toy_loss,
+    unsplit,
+)
 
+device = each_device()
 Pair = collections.namedtuple("Pair", "x ids")
 
 
@@ -48,6 +59,14 @@ def images(count, channels=3, ragged=True):
     return [torch.rand(channels, 5 + i * ragged, 7 + i * ragged) for i in range(count)]
 
 
+def arrived(piece, original):
+    """Whether `piece` is `original` itself or, where it had to move, its copy."""
+    if current_device().type == "cpu":
+        return piece is original
+    return piece.is_cuda and torch.equal(piece.cpu(), original)
+
+
+@cpu_only
 def test_cuts_are_ordered_even_and_never_empty():
     chance = random.Random(0)
     for _ in range(300):
@@ -81,7 +100,7 @@ def test_nine_samples_four_at_a_time_are_three_threes():
         3,
         3,
     ]
-    model = nn.BatchNorm1d(2)
+    model = on_device(nn.BatchNorm1d(2))
     with pytest.warns(SplitWarning, match="BatchNorm"):
         Accumulator(model, toy_loss, grad_accum=Auto(max_microbatch_size=4)).backward(
             torch.randn(9, 2)
@@ -99,12 +118,12 @@ def test_nine_samples_four_at_a_time_are_three_threes():
         lambda x, ids: collections.defaultdict(list, x=x, ids=ids),
         lambda x, ids: types.MappingProxyType({"x": x, "ids": ids}),
         lambda x, ids: [(x, x), {"deep": [Pair(x, tuple(ids))]}],
-        lambda x, ids: (x.numpy(), np.array(ids)),
+        lambda x, ids: (x.cpu().numpy(), np.array(ids)),
     ],
 )
 def test_containers_keep_their_types(wrap):
     x, ids = torch.arange(6), list("abcdef")
-    expected = [wrap(x[:3], ids[:3]), wrap(x[3:], ids[3:])]
+    expected = [wrap(on_device(x[:3]), ids[:3]), wrap(on_device(x[3:]), ids[3:])]
     pieces = Cutter(2)(wrap(x, ids))
     assert [type(piece) for piece in pieces] == [type(piece) for piece in expected]
     assert repr(pieces) == repr(expected)
@@ -130,8 +149,8 @@ def test_detection_batches_are_cut_by_image(boxes, ragged, kind):
     assert len(pieces) == len(boxes)
     for (own_pictures, own_targets), picture, target in zip(pieces, pictures, targets, strict=True):
         assert type(own_pictures) is kind
-        assert own_pictures[0] is picture
-        assert own_targets[0]["boxes"] is target["boxes"]
+        assert arrived(own_pictures[0], picture)
+        assert arrived(own_targets[0]["boxes"], target["boxes"])
 
 
 @pytest.mark.parametrize(
@@ -139,7 +158,8 @@ def test_detection_batches_are_cut_by_image(boxes, ragged, kind):
 )
 def test_three_rgb_images_are_not_cut_by_channel(partner):
     pictures = tuple(images(3, ragged=False))
-    assert [piece[0][0] for piece in Cutter(3)((pictures, partner))] == list(pictures)
+    pieces = Cutter(3)((pictures, partner))
+    assert all(arrived(piece[0][0], p) for piece, p in zip(pieces, pictures, strict=True))
 
 
 def test_one_detection_sample_is_one_sample():
@@ -167,7 +187,8 @@ def test_a_few_sequences_are_not_taken_for_images(samples, shapes):
 @pytest.mark.parametrize(("count", "ragged"), [(3, True), (5, False)])
 def test_a_bare_list_of_images_is_cut_by_image(count, ragged):
     pictures = images(count, ragged=ragged)
-    assert [piece[0] for piece in Cutter(count)(pictures)] == pictures
+    pieces = Cutter(count)(pictures)
+    assert all(arrived(piece[0], p) for piece, p in zip(pieces, pictures, strict=True))
 
 
 def test_a_pair_of_tokenised_texts_is_cut_by_row():
@@ -225,7 +246,7 @@ def test_an_unknown_object_trains_while_it_fits():
     model, batch = Toy(), Graphs(numbers(1, 4))
 
     def loss(model, graphs):
-        return toy_loss(model, graphs.x)
+        return toy_loss(model, on_device(graphs.x))
 
     assert Accumulator(model, loss).backward(batch).loss == 2.5
     model.cap = 2
@@ -247,7 +268,7 @@ def test_split_batch_cuts_flattened_patches_by_owner():
 
 
 def test_split_batch_cures_a_packed_sequence():
-    model = nn.GRU(2, 3).double()
+    model = on_device(nn.GRU(2, 3).double())
     sequences = [torch.randn(length, 2, dtype=torch.float64) for length in (2, 4, 1, 3)]
     batch = rnn.pack_sequence(sequences, enforce_sorted=False)
 
@@ -264,7 +285,8 @@ def test_split_batch_cures_a_packed_sequence():
 
 
 def test_samples_on_the_second_axis_warn_and_are_cured():
-    model, batch = nn.GRU(2, 2).double(), tuple(torch.randn(2, 6, 4, 2, dtype=torch.float64))
+    model = on_device(nn.GRU(2, 2).double())
+    batch = tuple(torch.randn(2, 6, 4, 2, dtype=torch.float64))
 
     def loss(model, batch):
         return nn.functional.mse_loss(model(batch[0])[0], batch[1])

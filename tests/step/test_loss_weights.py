@@ -1,5 +1,6 @@
 """Every loss gets the unsplit batch's gradient and value, or a warning."""
 
+import functools
 import math
 import random
 import warnings
@@ -10,7 +11,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from autoaccum import Accumulator, Loss, SplitWarning
-from autoaccum.step import graph, numbers, recording, terms
 from tests.step.losses import (
     LOSSES,
     entropy,
@@ -27,14 +27,18 @@ from tests.support import (
     Toy,
     assert_matches,
     cap,
+    cpu_only,
+    each_device,
     fail_in,
     gradient,
     mlp,
+    on_device,
     relative_error,
     toy_loss,
     unsplit,
 )
 
+device = each_device()
 every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 
 
@@ -42,23 +46,7 @@ def double(values):
     return torch.tensor(values, dtype=torch.float64)
 
 
-@pytest.fixture(params=["floats", "tensors"])
-def counts_as(request, monkeypatch):
-    """On a GPU counts stay tensors. This runs that arithmetic on the CPU."""
-    if request.param == "tensors":
-
-        def as_number(value):
-            if not isinstance(value, torch.Tensor):
-                return float(value)
-            wrapped = not graph._is_real_tensor(value)
-            return value.item() * 1.0 if wrapped else value.detach().reshape(()).double().clone()
-
-        for module in (numbers, graph, recording, terms):
-            monkeypatch.setattr(module, "as_number", as_number)
-
-
 @every_loss
-@pytest.mark.usefixtures("counts_as")
 def test_a_split_batch(loss):
     model, batch = mlp(), sequences(11, empty=(6, 7, 8))
     expected = unsplit(model, plain(loss), batch)
@@ -70,7 +58,6 @@ def test_a_split_batch(loss):
 
 
 @every_loss
-@pytest.mark.usefixtures("counts_as")
 def test_a_stream_of_batches_and_its_evaluation(loss):
     model, batch = mlp(), sequences(14, empty=(6, 7, 8))
     expected = unsplit(model, plain(loss), batch)
@@ -100,7 +87,6 @@ def test_a_batch_that_starts_with_nothing_to_count(loss):
     ],
 )
 @pytest.mark.parametrize("parts", [1, 3])
-@pytest.mark.usefixtures("counts_as")
 def test_nothing_to_count_gives_zeros(name, parts):
     model = mlp()
     report = Accumulator(model, LOSSES[name], grad_accum=parts).backward(
@@ -149,7 +135,7 @@ def test_random_shapes_masks_splits_and_failures(seed):
     loss_value, expected = unsplit(model, plain(loss), batch)
     earlier = chance.random() < 0.5
     if earlier:
-        plain(loss)(model, batch).backward()
+        plain(loss)(model, on_device(batch)).backward()
     cap(chance.choice(list(model)), chance.randint(5, 9), chance.choice(["forward", "backward"]))
     calls, unlucky = iter(range(10**6)), chance.randint(0, 12)
     fail_in(
@@ -190,14 +176,14 @@ def test_tokens_weigh_the_same_in_every_row(losses, mask, expected):
 def test_class_weights_in_halves():
     def loss(model, batch):
         log_likelihoods = -model(batch[0])[:, None].expand(-1, 2)
-        return F.nll_loss(log_likelihoods, batch[1], weight=double([1, 3]))
+        return F.nll_loss(log_likelihoods, batch[1], weight=on_device(double([1, 3])))
 
     batch = (double([1, 1, 2, 2]), torch.tensor([0, 0, 1, 1]))
     assert Accumulator(Toy(), loss, grad_accum=2).backward(batch).loss == 1.75
 
 
 def test_causal_labels_count_after_the_shift():
-    model = nn.Embedding(1, 10, _weight=torch.zeros(1, 10, dtype=torch.float64))
+    model = on_device(nn.Embedding(1, 10, _weight=torch.zeros(1, 10, dtype=torch.float64)))
 
     def loss(model, labels):
         return F.cross_entropy(model(torch.zeros_like(labels))[:, :-1].mT, labels[:, 1:])
@@ -268,7 +254,6 @@ def test_what_cannot_be_exact_warns_once_with_the_cure(loss):
     assert caught[0].filename == __file__
 
 
-@pytest.mark.usefixtures("counts_as")
 @pytest.mark.parametrize("empty", [(6, 7, 8), range(6)])
 def test_a_clamped_count_with_no_mask_to_check_it_warns(empty):
     def loss(model, batch):
@@ -341,23 +326,27 @@ def test_reduction_overrides_the_graph(reduction, reduce):
     )
 
 
-private = torch.Generator()
+@functools.cache
+def private(device):
+    return torch.Generator(device)
+
+
 RANDOM = {
     "noise": lambda m, b: F.mse_loss(
-        m(b["x"] + torch.randn_like(b["x"])), torch.rand(b["t"].shape).double()
+        m(b["x"] + torch.randn_like(b["x"])), torch.rand(b["t"].shape).to(b["t"])
     ),
     "python": lambda m, b: squares(m, b | {"x": b["x"] * random.random()}).mean(),
     "own generator": lambda m, b: (
-        squares(m, b | {"t": torch.poisson(b["t"] * 9, private)}).sum() / 7
+        squares(m, b | {"t": torch.poisson(b["t"] * 9, private(b["t"].device))}).sum() / 7
     ),
     "random mask": lambda m, b: (
         masked(m, c := b | {"mask": torch.bernoulli(b["t"][..., 0])}) / c["mask"].sum()
     ),
     "time steps": lambda m, b: squares(
-        m, b | {"t": b["t"] * torch.randint(0, 9, (len(b["t"]), 1, 1))}
+        m, b | {"t": b["t"] * torch.randint(0, 9, (len(b["t"]), 1, 1), device=b["t"].device)}
     ).mean(),
     "coin per sample": lambda m, b: (
-        squares(m, b).T * torch.tensor([random.random() < 0.3 for _ in b["x"]])
+        squares(m, b).T * torch.tensor([random.random() < 0.3 for _ in b["x"]]).to(b["x"].device)
     ).mean(),
     "shuffle": lambda m, b: squares(m, b | {"x": b["x"][:, torch.randperm(4)]}).mean(),
 }
@@ -400,6 +389,7 @@ def test_a_declared_loss_gets_no_trial_warning():
 @pytest.mark.parametrize(
     "name", ["ignored labels", "label smoothing", "mse", "masked mean, clamped", "sum", "declared"]
 )
+@cpu_only
 def test_the_host_never_reads_from_the_device(name, stream):
     """A meta tensor has no value, so any synchronisation would raise."""
     model = mlp().to("meta")

@@ -7,14 +7,29 @@ from torch import nn
 from torch.nn import functional as F
 
 from autoaccum import Accumulator, TwoStage
-from tests.support import NO_PROBE, assert_matches, cap, gradient, mlp, relative_error, unsplit
+from tests.support import (
+    MIB,
+    NO_PROBE,
+    assert_matches,
+    cap,
+    each_device,
+    gradient,
+    mlp,
+    on_device,
+    relative_error,
+    scaled,
+    scaled_limit,
+    unsplit,
+)
+
+device = each_device()
 
 
 class Towers(nn.Module):
     def __init__(self, between=(), hidden=8):
         super().__init__()
         self.tower = mlp(hidden=hidden, between=between)
-        self.temperature = nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
+        self.temperature = nn.Parameter(on_device(torch.tensor(2.0, dtype=torch.float64)))
 
 
 def encode(model, batch):
@@ -51,36 +66,38 @@ def test_gives_the_unsplit_gradient_and_evaluation(parts):
 
 @pytest.mark.parametrize("grad_accum", ["auto", NO_PROBE])
 def test_a_real_memory_limit(grad_accum):
-    model, batch = Towers(hidden=2048), pairs(100)
+    model, batch = Towers(hidden=scaled(2048)), pairs(100)
     expected = unsplit(model, CONTRASTIVE, batch)
-    report = Accumulator(model, CONTRASTIVE, grad_accum=grad_accum, memory_limit="2MiB").backward(
+    limit = scaled_limit(2 * MIB)
+    report = Accumulator(model, CONTRASTIVE, grad_accum=grad_accum, memory_limit=limit).backward(
         batch
     )
     assert_matches(report, model, expected)
     assert report.grad_accum > 2
 
 
-def test_the_replay_sees_the_same_dropout_and_updates_buffers_once():
+def test_the_replay_sees_the_same_dropout_and_updates_buffers_once(device):
     model, batch = Towers([nn.BatchNorm1d(8), nn.Dropout()]), pairs(12)
     reference = copy.deepcopy(model)
     torch.manual_seed(1)
     halves = [
-        encode(reference, [field[rows] for field in batch]) for rows in (slice(6), slice(6, 12))
+        encode(reference, [field[rows].to(device) for field in batch])
+        for rows in (slice(6), slice(6, 12))
     ]
     contrast(
         reference, {key: torch.cat([half[key] for half in halves]) for key in halves[0]}
     ).backward()
-    next_draw = torch.rand(())
+    next_draw = torch.rand((), device=device)
     cap(model.tower[0], 6, "backward")
     torch.manual_seed(1)
     with pytest.warns(match="BatchNorm"):
         Accumulator(model, CONTRASTIVE).backward(batch)
     assert relative_error(gradient(model), gradient(reference)) < 1e-9
     assert all(map(torch.equal, model.buffers(), reference.buffers()))
-    assert torch.rand(()) == next_draw
+    assert torch.rand((), device=device) == next_draw
 
 
-def test_dice_with_extra_outputs_under_autocast_and_a_scaler():
+def test_dice_with_extra_outputs_under_autocast_and_a_scaler(device):
     def dice(model, encoded):
         p, t = encoded[0].float().sigmoid(), encoded[1]
         return 1 - 2 * (p * t).sum() / (p.sum() + t.sum()), p
@@ -88,7 +105,7 @@ def test_dice_with_extra_outputs_under_autocast_and_a_scaler():
     loss = TwoStage(lambda model, batch: (model(batch[0]), batch[1]), dice)
     model, batch = mlp().float(), (torch.randn(9, 4), torch.rand(9, 3))
     _, expected = unsplit(model, lambda m, b: loss(m, b)[0], batch)
-    scaler = torch.amp.GradScaler("cpu", init_scale=64)
+    scaler = torch.amp.GradScaler(device, init_scale=64)
     report = Accumulator(model, loss, grad_accum=3, precision="bf16", scaler=scaler).backward(batch)
     assert relative_error(gradient(model) / 64, expected) < 3e-2
     assert report.outputs.shape == (9, 3)

@@ -1,4 +1,5 @@
 import copy
+import math
 
 import pytest
 import torch
@@ -6,8 +7,30 @@ from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR, LinearLR, ReduceLROnPlateau
 
 from autoaccum import Checkpoints
-from tests.support import Toy, cap, mlp, numbers, oom, relative_error, toy_loss, weights
-from tests.training.runs import batches_of, losses_of, plain_loop, sgd, trainer_of
+from tests.support import (
+    Toy,
+    cap,
+    cpu_only,
+    current_device,
+    each_device,
+    mlp,
+    numbers,
+    on_device,
+    oom,
+    relative_error,
+    scaled,
+    scaled_limit,
+    toy_loss,
+    weights,
+)
+from tests.training import runs
+from tests.training.runs import batches_of, losses_of, plain_loop, sgd
+
+device = each_device()
+
+
+def trainer_of(model, batches, **options):
+    return runs.trainer_of(model, batches, device=current_device(), **options)
 
 
 def rates_of(optimizer):
@@ -26,7 +49,7 @@ def toy_trainer(model, batches, scheduler=None, **options):
 def test_clipping_sees_the_whole_gradient_once_across_optimizers():
     model, data = mlp(), batches_of(8, 8, 5)
     expected, _ = plain_loop(
-        model, data, sgd, lambda m: nn.utils.clip_grad_norm_(m.parameters(), 0.05)
+        model, on_device(data), sgd, lambda m: nn.utils.clip_grad_norm_(m.parameters(), 0.05)
     )
     cap(model[0], 2)
     trainer_of(model, data, optimizers=[sgd(model[0]), sgd(model[2])], clip_grad_norm=0.05).fit()
@@ -72,8 +95,8 @@ def test_a_plateau_scheduler_follows_its_result(mode, options, expected):
     assert rates[::2] == rates[1::2] == expected
 
 
-def test_a_retry_leaves_the_loss_scale_alone():
-    model, scaler = Toy(cap=2).float(), torch.amp.GradScaler("cpu", init_scale=1024)
+def test_a_retry_leaves_the_loss_scale_alone(device):
+    model, scaler = Toy(cap=2).float(), torch.amp.GradScaler(device, init_scale=1024)
     history = toy_trainer(model, [numbers(1, 4).float()], precision="fp16", scaler=scaler).fit()
     assert (history.steps[0].retries, losses_of(history)) == (1, [2.5])
     assert (model.w.item(), scaler.get_scale()) == (0.75, 1024)
@@ -85,8 +108,8 @@ def test_clipping_sees_unscaled_gradients():
     assert model.w.item() == pytest.approx(0.8)
 
 
-def test_a_skipped_step_does_not_advance_the_scheduler():
-    model, scaler = Toy().float(), torch.amp.GradScaler("cpu", init_scale=1024)
+def test_a_skipped_step_does_not_advance_the_scheduler(device):
+    model, scaler = Toy().float(), torch.amp.GradScaler(device, init_scale=1024)
     data = [torch.tensor([value]) for value in (1.0, torch.inf, 1.0)]
     trainer = toy_trainer(model, data, lambda o: ExponentialLR(o, 0.5), scaler=scaler)
     rates = rates_of(trainer.optimizers[0])
@@ -96,8 +119,8 @@ def test_a_skipped_step_does_not_advance_the_scheduler():
 
 
 @pytest.mark.parametrize("clip", [None, 1.0])
-def test_an_overflow_in_one_optimizer_skips_them_all(clip):
-    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=1024)
+def test_an_overflow_in_one_optimizer_skips_them_all(clip, device):
+    model, scaler = mlp(), torch.amp.GradScaler(device, init_scale=1024)
     before, optimizers = weights(model), [sgd(model[0]), sgd(model[2])]
     model[0].weight.register_hook(lambda grad: grad * torch.nan)
     trainer_of(
@@ -110,13 +133,13 @@ def test_an_overflow_in_one_optimizer_skips_them_all(clip):
 @pytest.mark.parametrize(
     ("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)]
 )
-def test_mixed_precision_is_the_plain_autocast_loop(precision, dtype):
+def test_mixed_precision_is_the_plain_autocast_loop(precision, dtype, device):
     model, data = mlp().float(), [(x.float(), y) for x, y in batches_of(16, 16, 16)]
     expected = copy.deepcopy(model)
-    optimizer, scaler = sgd(expected), torch.amp.GradScaler("cpu", enabled=precision == "fp16")
-    for inputs, targets in data:
+    optimizer, scaler = sgd(expected), torch.amp.GradScaler(device, enabled=precision == "fp16")
+    for inputs, targets in on_device(data):
         optimizer.zero_grad()
-        with torch.autocast("cpu", dtype):
+        with torch.autocast(device, dtype):
             loss = nn.functional.cross_entropy(expected(inputs), targets)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
@@ -145,7 +168,8 @@ class FailsHalfway(torch.optim.SGD):
 def test_half_an_update_is_neither_repeated_nor_saved(tmp_path):
     model, data = mlp(), batches_of(4, 4, 4)
     after = [
-        plain_loop(model, data[:n], lambda m: FailsHalfway(m.parameters()))[0] for n in (1, 2, 3)
+        plain_loop(model, on_device(data[:n]), lambda m: FailsHalfway(m.parameters()))[0]
+        for n in (1, 2, 3)
     ]
     optimizer = FailsHalfway(model.parameters())
     optimizer.fail_at = 2
@@ -171,18 +195,26 @@ def test_a_half_updated_model_is_not_trained_on():
             trainer.fit()
 
 
+def deep():
+    """Nearly all of its memory is in eight equal weights."""
+    width = math.isqrt(scaled(64 * 64))
+    return mlp(hidden=width, between=[nn.Linear(width, width) for _ in range(8)])
+
+
 def test_optimizer_state_that_cannot_fit_is_refused_before_the_step():
-    model = mlp(hidden=64, between=[nn.Linear(64, 64) for _ in range(8)])
-    before, optimizer = weights(model), torch.optim.AdamW(model.parameters())
-    trainer = trainer_of(model, batches_of(2), optimizers=optimizer, memory_limit=3 * before.nbytes)
+    spent, model = scaled_limit(0), deep()
+    before, optimizer = weights(model).cpu(), torch.optim.AdamW(model.parameters())
+    limit = spent + 3 * before.nbytes
+    trainer = trainer_of(model, batches_of(2), optimizers=optimizer, memory_limit=limit)
     with pytest.raises(RuntimeError, match=r"would run out of memory.*no weight has changed"):
         trainer.fit()
-    assert torch.equal(weights(model), before)
+    assert torch.equal(weights(model).cpu(), before)
     assert not optimizer.state
 
 
+@cpu_only  # The margin is finer than CUDA's segments, and needs the CPU's one-by-one step.
 def test_optimizer_state_that_just_fits_is_not_refused():
-    model = mlp(hidden=64, between=[nn.Linear(64, 64) for _ in range(8)])
+    model = deep()
     optimizer, limit = torch.optim.AdamW(model.parameters()), int(4.5 * weights(model).nbytes)
     history = trainer_of(model, batches_of(2, 2), optimizers=optimizer, memory_limit=limit).fit()
     assert len(history.steps) == 2
