@@ -18,7 +18,7 @@ demo: .venv/base
 	$(BIN)/autoaccum demo $(ARGS)
 
 test: .venv/dev
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/python -m tests.emulator.suite $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -27,5 +27,5 @@ lint: .venv/dev
 
 # Installs nothing, so that it runs from a bare checkout with no network.
 gpu-check:
-	$(PYTHON) -m pytest -m gpu tests/gpu
+	$(PYTHON) -m pytest -m gpu tests $(ARGS)
 	$(PYTHON) -m benchmarks.memory

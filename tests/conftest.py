@@ -6,17 +6,20 @@ import pytest
 import torch
 
 from autoaccum.memory import devices
+from tests.emulator.selection import Selection
 
 # The suite runs one worker per core, and so do the processes that it starts.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+def pytest_addoption(parser):
+    # Not `-m`, so that `make test ARGS="-m ..."` narrows both of its runs.
+    parser.addoption("--part", choices=["cpu", "gpu"], help="run only the CPU or the `gpu` tests")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(Selection.for_this_process(config.getoption("part", None)))
 
 
 @pytest.fixture(autouse=True)

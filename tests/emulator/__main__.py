@@ -1,0 +1,3 @@
+from tests.emulator.launcher import main
+
+main()
