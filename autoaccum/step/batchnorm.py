@@ -14,6 +14,8 @@ from autoaccum.step.batches import count_groups
 from autoaccum.step.calm import Calm
 from autoaccum.step.ghost_norm import GhostNorm
 
+_FEW_GROUPS = 4  # Up to here, a call for each takes no more operators than GhostNorm.
+
 
 def uses_batch_statistics(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
@@ -93,6 +95,8 @@ class GroupedBatchNorm:
                 buffer.copy_(value.detach())
             return outputs
         blocks = self.blocks(len(inputs), layer)
+        if blocks[0][0] <= _FEW_GROUPS:
+            return self._one_by_one(layer, forward, inputs)
         parts = _parts(inputs, [rows for _, rows in blocks])
         return _joined(
             [

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from autoaccum import Accumulator, BatchDoesNotFitError, SplitWarning, verify
 from autoaccum.demo.resnet import ResNet
 from autoaccum.memory.tracker import Tracker
+from autoaccum.step import batchnorm
 from autoaccum.step.batchnorm import GroupedBatchNorm
 from autoaccum.step.calm import Calm
 from tests.support import (
@@ -30,6 +31,14 @@ from tests.support import (
 )
 
 device = each_device()
+
+
+@pytest.fixture(autouse=True)
+def few_groups(monkeypatch):
+    """Lets small batches take the path of large ones. Its value is the real threshold."""
+    real = batchnorm._FEW_GROUPS
+    monkeypatch.setattr(batchnorm, "_FEW_GROUPS", 1)
+    return real
 
 
 def normalised():
@@ -193,6 +202,14 @@ def test_every_option_of_the_layer_is_followed(options, change, backend):
         setattr(layer, name, value)
     x = inputs(14, 3, 2, 2).to(memory_format=torch.channels_last)
     assert_same_as_by_group(layer, x, [4, 4, 4, 2], wrap=compiler(backend))
+
+
+@pytest.mark.parametrize("groups", [2, 4, 5])
+@pytest.mark.parametrize("last", [[], [3]])
+def test_few_groups_and_many_give_the_same(groups, last, few_groups, monkeypatch):
+    monkeypatch.setattr(batchnorm, "_FEW_GROUPS", few_groups)
+    sizes = [4] * groups + last
+    assert_same_as_by_group(randomised(nn.BatchNorm1d(3)), inputs(sum(sizes), 3), sizes)
 
 
 def test_a_frozen_weight_gets_no_gradient():
