@@ -1,4 +1,4 @@
-"""Compiles the emulator's two libraries, once for each version of the sources and of torch.
+"""Compiles the emulator's libraries, once for each version of the sources and of torch.
 
 libcuda.so.1 stands in for NVIDIA's libraries, and libkernels.so wraps torch's operators.
 """
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.emulator import entry_points
-from tests.emulator.toolchain import folder_with, torch_folder, why_unavailable
+from tests.emulator.toolchain import cuda_major_version, folder_with, torch_folder, why_unavailable
 
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE / "native"
@@ -49,17 +49,24 @@ def _fingerprint() -> str:
 def _compile_and_link(scratch: Path) -> Path:
     defaults = scratch / "entry_points.cpp"
     defaults.write_text(entry_points.source(torch_folder()))
-    wrappers = SOURCES / "kernels.cpp"  # Takes as long as all the others, so it starts first.
-    others = [defaults, *(path for path in SOURCES.glob("*.cpp") if path != wrappers)]
+    # kernels.cpp takes as long as all the others, so it starts first.
+    sources = dict.fromkeys([SOURCES / "kernels.cpp", defaults, *SOURCES.glob("*.cpp")])
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        kernels, *runtime = pool.map(lambda path: _compile(path, scratch), [wrappers, *others])
+        objects = {path.stem: path for path in pool.map(lambda s: _compile(s, scratch), sources)}
+    kernels, compiler = objects.pop("kernels"), objects.pop("nvrtc")
 
     output = scratch / "libraries"
     output.mkdir()
-    driver, torch_libraries = output / "libcuda.so.1", torch_folder() / "lib"
-    _gxx("-shared", *runtime, "-o", driver, "-Wl,-soname,libcuda.so.1", "-ldl")
+    driver, nvrtc = output / "libcuda.so.1", output / f"libnvrtc.so.{cuda_major_version()}"
+    _gxx("-shared", compiler, "-o", nvrtc, f"-Wl,-soname,{nvrtc.name}", "-Wl,--default-symver")
+    # torch opens NVRTC by name, and gets ours only if that is loaded already.
+    _gxx(
+        *("-shared", *objects.values(), "-o", driver, f"-Wl,-soname,{driver.name}"),
+        *("-Wl,--no-as-needed", nvrtc, "-ldl"),
+    )
     # A link and not a copy, so that NVML sees the same cards.
     (output / "libnvidia-ml.so.1").symlink_to(driver.name)
+    torch_libraries = torch_folder() / "lib"
     _gxx(
         *("-shared", kernels, driver, "-o", output / "libkernels.so"),
         *(f"-L{torch_libraries}", f"-Wl,-rpath,{torch_libraries}", "-lc10", "-ltorch_cpu"),

@@ -19,7 +19,6 @@ DEFAULTS = {
     "TORCH_CPP_LOG_LEVEL": "ERROR",
     # torch would send some products to Triton kernels.
     "TORCH_DISABLE_NATIVE_JIT": "1",
-    "USE_PYTORCH_KERNEL_CACHE": "0",
 }
 
 
@@ -33,11 +32,12 @@ def environment(
     return {
         **DEFAULTS,
         **os.environ,
-        "EMULATED_GPU_LIBRARIES": str(libraries),
         "EMULATED_GPU_MIB": str(int(mib)),
         "EMULATED_GPU_CARDS": str(cards),
         "EMULATED_GPU_MEMORY_ONLY": str(int(memory_only)),
         "EMULATED_GPU_INTEGRATED": str(int(integrated)),
+        # The empty kernels of native/nvrtc.cpp must never reach the cache that a real card reads.
+        "USE_PYTORCH_KERNEL_CACHE": "0",
         # By name, because LD_PRELOAD cannot hold a path with a space in it.
         "LD_PRELOAD": _prepend("libcuda.so.1", "LD_PRELOAD"),
         "LD_LIBRARY_PATH": _prepend(str(libraries), "LD_LIBRARY_PATH"),

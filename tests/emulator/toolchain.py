@@ -2,6 +2,7 @@
 
 import importlib.util
 import platform
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -33,6 +34,11 @@ def why_unavailable() -> str | None:
 
 def torch_folder() -> Path:
     return Path(importlib.util.find_spec("torch").origin).parent
+
+
+def cuda_major_version() -> int:
+    header = (folder_with("cuda_runtime_api.h") / "cuda_runtime_api.h").read_text()
+    return int(re.search(r"#define CUDART_VERSION +(\d+)", header)[1]) // 1000
 
 
 def folder_with(header: str) -> Path | None:

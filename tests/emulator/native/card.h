@@ -45,8 +45,13 @@ bool& in_dry_run();
 
 // Counts a launch, or returns false because nothing is going to compute its results.
 bool launch(const char* kernel);
-// The last kernel that `launch` refused on this thread.
-std::string& refused_kernel();
+
+// What `launch` has refused on this thread.
+struct Refusals {
+  long total;
+  std::string last_kernel;
+};
+Refusals& refusals();
 std::string cannot_compute(const std::string& what, const std::string& reason);
 
 bool is_capturing();

@@ -101,17 +101,16 @@ class EmulatedKernel : public c10::OperatorKernel {
 
   // Outside a dry run, this suits kernels that only call other operators. Any launch is refused.
   void run_real_kernel(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) const {
-    refused_kernel().clear();
+    long refused_before = refusals().total;
     try {
       real_.callBoxed(op, keys, stack);
     } catch (const c10::NotImplementedError&) {
       throw;
     } catch (const std::exception& error) {
       if (blames_a_library(error.what())) refuse(op, "it needs cuDNN, cuFFT, cuSOLVER or cuSPARSE");
-      if (refused_kernel().empty()) throw;
+      if (refusals().total == refused_before) throw;
     }
-    if (!refused_kernel().empty()) {
-      refused_kernel().clear();
+    if (refusals().total != refused_before) {
       cudaGetLastError();  // Or the next operator would fail too.
       refuse(op, "it launches a kernel and has no CPU twin");
     }

@@ -43,16 +43,16 @@ namespace emulator {
 
 bool launch(const char* kernel) {
   if (!may_launch()) {
-    refused_kernel() = kernel;
+    refusals() = {refusals().total + 1, kernel};
     return false;
   }
   count(kLaunches);
   return true;
 }
 
-std::string& refused_kernel() {
-  static thread_local std::string kernel;
-  return kernel;
+Refusals& refusals() {
+  static thread_local Refusals refusals{};
+  return refusals;
 }
 
 std::string cannot_compute(const std::string& what, const std::string& reason) {

@@ -77,7 +77,7 @@ const char* cudaGetErrorString(cudaError_t error) {
     case cudaErrorInvalidDevice: return "invalid device ordinal";
     case cudaErrorNoDevice: return "no CUDA-capable device is detected";
     case kRefusedLaunch:
-      refusal = cannot_compute(refused_kernel(), "it was launched outside any operator it wraps");
+      refusal = cannot_compute(refusals().last_kernel, "it runs outside any wrapped operator");
       return refusal.c_str();
     default: return "not supported by the emulated GPU";
   }

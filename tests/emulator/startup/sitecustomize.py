@@ -10,11 +10,14 @@ import os
 import sys
 
 
-class AfterImportingTorch:
-    searching = False
+class AfterImport:
+    """A finder that calls `action(module)` once the module of this name has been imported."""
+
+    def __init__(self, name, action):
+        self.name, self.action, self.searching = name, action, False
 
     def find_spec(self, name, path=None, target=None):
-        if name != "torch" or self.searching:
+        if name != self.name or self.searching:
             return None
         self.searching = True
         try:
@@ -23,17 +26,38 @@ class AfterImportingTorch:
             self.searching = False
         if spec is None:
             return None
-        import_torch = spec.loader.exec_module
+        execute = spec.loader.exec_module
 
-        def import_torch_and_wrap(module):
-            import_torch(module)
-            importlib.import_module("emulated_torch.operators").wrap_all()
+        def execute_and_act(module):
+            execute(module)
+            self.action(module)
 
-        spec.loader.exec_module = import_torch_and_wrap
+        spec.loader.exec_module = execute_and_act
         return spec
 
 
+def wrap_operators(torch):
+    from emulated_torch import operators
+
+    operators.wrap_all()
+
+
+class NoTritonDriver:
+    """Triton's own driver would fail before any launch, on a missing symbol."""
+
+    def __getattr__(self, name):
+        raise NotImplementedError(
+            "The emulated GPU cannot compute a Triton kernel, such as Inductor generates. Compile "
+            'with backend="aot_eager", mark the test `real_card`, or see docs/emulator.md.'
+        )
+
+
+def refuse_triton(module):
+    module.driver.set_active(NoTritonDriver())
+
+
 if hasattr(ctypes.CDLL(None), "emulator_count"):
-    sys.meta_path.insert(0, AfterImportingTorch())
+    sys.meta_path.insert(0, AfterImport("torch", wrap_operators))
+    sys.meta_path.insert(0, AfterImport("triton.runtime.driver", refuse_triton))
     # Lets a script in any folder import `tests.emulator`.
     sys.path.append(os.path.abspath(os.path.join(__file__, "../../../..")))

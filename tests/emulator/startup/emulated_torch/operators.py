@@ -23,8 +23,9 @@ UNWRAPPED = {
     *("_local_scalar_dense", "_fused_sdp_choice", "is_set_to", "record_stream"),
     *("is_pinned", "_pin_memory"),
 }
+# The host code of these reads what their kernels computed, mostly to size the results.
 SHAPED_BY_VALUES = {
-    *("nonzero", "masked_select", "repeat_interleave", "bincount", "histc", "equal"),
+    *("nonzero", "masked_select", "repeat_interleave", "bincount", "histc", "equal", "mode"),
     *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
 }
 # These move bits, or their results depend on the range and spacing of the type.

@@ -53,6 +53,19 @@ def log_sigmoid_backward(grad, x, buffer):
     return grad * F.sigmoid(-x)  # The CPU's kernel reads a buffer that CUDA leaves empty.
 
 
+@twin("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(weight, indices, offsets, scale=False, mode=0, *settings):
+    # The CPU leaves out, or sizes differently, the tables that its own backward can rebuild.
+    output, _, _, max_indices = aten._embedding_bag(
+        weight, indices, offsets, scale, mode, *settings
+    )
+    positions = torch.arange(len(indices), dtype=offsets.dtype)
+    bag_of_index = torch.searchsorted(offsets[: len(output)], positions, right=True) - 1
+    padding_index = settings[3] if len(settings) > 3 else -1
+    bag_sizes = torch.bincount(bag_of_index[indices != padding_index], minlength=len(offsets))
+    return output, bag_of_index, bag_sizes, max_indices
+
+
 @twin("mm.dtype", "bmm.dtype")
 def product_in_float32(left, right, out_dtype):
     return left @ right
