@@ -5,7 +5,7 @@ from autoaccum.diagnostics.estimate import estimate_memory
 from autoaccum.diagnostics.verify import verify
 from autoaccum.errors import BatchDoesNotFitError, SplitWarning
 from autoaccum.memory.devices import memory_limit
-from autoaccum.memory.planner import Auto
+from autoaccum.memory.setting import Auto
 from autoaccum.reports import Loss, StepReport
 from autoaccum.step.two_stage import TwoStage
 from autoaccum.training.callbacks import Callback, EarlyStopping

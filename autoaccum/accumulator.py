@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from autoaccum.memory.planner import Auto, Planner, parse_grad_accum
+from autoaccum.memory.planner import Planner
+from autoaccum.memory.setting import Auto, parse_grad_accum
 from autoaccum.memory.sizes import Size
 from autoaccum.reports import StepReport
 from autoaccum.step.attempts import Search, attempt
@@ -21,7 +22,7 @@ from autoaccum.step.modes import eval_mode, with_gradients
 from autoaccum.step.objective import ComputeLoss, DefaultLoss, Objective, choose_loss
 from autoaccum.step.parallel import ranks_of
 from autoaccum.step.scoring import Evaluation, OnOutputs, Scoring
-from autoaccum.step.snapshot import Snapshot
+from autoaccum.step.snapshot import RandomState, Snapshot
 from autoaccum.step.two_stage import TwoStage, TwoStageEvaluation, TwoStageTraining
 from autoaccum.step.workspace import Workspace, as_list
 
@@ -40,45 +41,55 @@ class _Planners(NamedTuple):
 
 def _run_batch(job: Job, batch: Batch | None, before: Snapshot) -> _Effort:
     """Choose a split, try, roll back, double, try again."""
-    space = job.space
+    space, failure = job.space, None
+    job.planner.gauge.start()
     plan = job.first_plan(batch, before)
-    search = Search(space, job.planner, batch, can_recompute=job.trains)
+    search = Search(space, job.planner, batch, job.trains, job.make_room)
     while True:
         plan = space.ranks.agree_on(plan)
         job.prepare(batch, plan, before)
-        failure = attempt(partial(job.try_plan, batch, plan), space.peers, job.planner.retries)
-        if failure is None:
+        work = partial(job.try_plan, batch, plan, is_first=failure is None)
+        if (failure := attempt(work, space.peers, job.planner.retries)) is None:
             break
         space.ranks.reset()
         job.discard()
         before.restore()
         if failure.out_of_memory:
             space.memory.free()
+            before.buffers.watch()
         plan = search.after(plan, failure)
-        job.ahead = False
     job.keep()
+    before.buffers.review()
     return _Effort(plan.parts, search.retries, search.succeeded(plan))
 
 
 def _run(job: Job, batches: Iterable[Any], several: bool) -> tuple[_Effort, Any]:
     """Runs a job on each batch, and leaves no trace if it raises."""
-    space, total = job.space, _Effort()
-    start = space.snapshot()
+    space, total, start = job.space, _Effort(), None
+    random = RandomState(space.devices) if several else None  # A loader may draw from it.
     try:
+        job.begin()
         with space.ranks.stepping(), space.grouping():
             for batch in space.in_step(batches, job.trains, several):
-                before = space.snapshot() if several else start
+                space.buffer_changes.count_batch()
                 with space.limited():
+                    before = space.snapshot()
+                    start = start or before
                     parts, retries, peak = _run_batch(job, batch, before)
                 peak = max(filter(None, (peak, total.peak_memory)), default=None)
                 total = _Effort(max(parts, total.grad_accum), retries + total.retries, peak)
         if not total.grad_accum and space.peers.size == 1:
             raise ValueError("There are no batches. Is the loader empty, or an iterator used up?")
-        return total, job.finish()
+        space.buffer_changes.warn_of_losses()
+        with space.limited():
+            return total, job.finish()
     except BaseException:
         space.ranks.reset()
         job.roll_back()
-        start.restore()
+        if start is not None:
+            start.restore()
+        if random is not None:
+            random.restore()
         raise
 
 
@@ -156,7 +167,7 @@ class Accumulator:
         `on_outputs(outputs, targets)` is called once for each finished batch.
         """
         with self._space.peers.sharing_errors(), with_gradients(), eval_mode(self._space.model):
-            several = self._begin(batches, interlude=True)
+            several = self._begin(batches)
             kind = TwoStageEvaluation if self._two_stage else Evaluation
             job = kind(self._evaluation, self._planners.evaluation, several, on_outputs)
             return self._report(job, batches, several)
@@ -171,7 +182,7 @@ class Accumulator:
     def predict_all(self, batches: Iterable[Any], function: Function | None = None) -> Any:
         """Like `predict`, for any iterable of batches."""
         with self._space.alone() as space, space.peers.sharing_errors(), eval_mode(space.model):
-            several = self._begin(batches, interlude=True)
+            several = self._begin(batches)
             job = Inference(space, self._planners.prediction, function or default_prediction)
             return _run(job, batches, several)[1]
 
@@ -197,15 +208,12 @@ class Accumulator:
             Planner(automatic, memory, 1, "prediction split"),
         )
 
-    def _begin(self, batches: Iterable[Any], interlude: bool = False) -> bool:
+    def _begin(self, batches: Iterable[Any]) -> bool:
         """Whether any rank may have more than one batch."""
         if not isinstance(batches, tuple) and isinstance(batches, torch.Tensor | Mapping):
             raise TypeError("This is one batch where batches are expected. Put it in a list.")
         if self._space.refresh():
             self._start_planning()
-        if interlude:
-            for planner in self._planners:
-                planner.forget_flushes()
         single = isinstance(batches, list | tuple) and len(batches) <= 1
         return bool(self._space.peers.vote(not single)[0])
 
@@ -220,4 +228,4 @@ class Accumulator:
 
     def _report(self, job: Scoring, batches: Iterable[Any], several: bool) -> StepReport:
         effort, outputs = _run(job, batches, several)
-        return StepReport(job.loss(), job.ledger.samples, *effort, outputs)
+        return StepReport(job.loss, job.ledger.samples, *effort, outputs)

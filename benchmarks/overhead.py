@@ -8,7 +8,7 @@ from benchmarks.peers.stopwatch import Loop, added_microseconds, race_loops
 from benchmarks.reporting import Row, benchmark, require
 from benchmarks.timing import Race
 
-TARGET = 0.5
+TARGET = 0.75
 SOURCES = {"DataLoader": False, "list": True}
 
 

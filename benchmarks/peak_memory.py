@@ -1,7 +1,11 @@
 """The Trainer's peak memory over a hand-written loop's, at the same split."""
 
+import copy
+import dataclasses
 import gc
 from collections.abc import Sequence
+
+import torch
 
 from autoaccum import Auto
 from benchmarks.by_hand import hand_peak, metered
@@ -39,9 +43,18 @@ def measure(run: Run, work: Workload) -> Row:
     }
 
 
+def with_constant_buffers(run: Run, work: Workload) -> Workload:
+    """As a quantised model has."""
+    model, mib = copy.deepcopy(work.model), 1 if run.quick else 1024
+    for index in range(16):
+        model.register_buffer(f"constant{index}", torch.zeros(mib * MIB // 16, dtype=torch.uint8))
+    return dataclasses.replace(work, name=f"{work.name}, {mib} MiB of buffers", model=model)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     with benchmark("peak_memory", __doc__, arguments) as run:
-        rows = [measure(run, work) for work in resnet_and_gpt2(run)]
+        works = resnet_and_gpt2(run)
+        rows = [measure(run, work) for work in (*works, with_constant_buffers(run, works[0]))]
         run.show(f"Peak memory in {PARTS} micro-batches (target: at most {TARGET})", rows)
         run.save(rows=rows)
 

@@ -7,6 +7,7 @@ import torch
 
 from autoaccum import Auto
 from benchmarks.by_hand import hand_step
+from benchmarks.models import compute_loss
 from benchmarks.reporting import Row, benchmark, verdict
 from benchmarks.workloads import Workload, resnet_and_gpt2
 
@@ -49,13 +50,35 @@ def added_per_step(work: Workload, parts: int) -> tuple[float, float]:
 def measure(work: Workload) -> Row:
     few, many = added_per_step(work, FEW), added_per_step(work, MANY)
     ours, control = ((high - low) / (MANY - FEW) for low, high in zip(few, many, strict=True))
+    fp16 = added_per_fp16_step(work)
     return {
         "model": work.name,
         "added per micro-batch": ours,
         "added per step besides": few[0] - FEW * ours,
+        "added per fp16 step": fp16,
         "control: .item() on each loss": control,
-        "target": verdict(ours <= 0) if control == 1 else "unresolved",
+        "target": verdict(max(ours, fp16) <= 0) if control == 1 else "unresolved",
     }
+
+
+def added_per_fp16_step(work: Workload) -> float:
+    """With a fused optimizer and no scheduler, a plain loop with a GradScaler never waits."""
+    model = work.build()[0]
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    batch = {key: tensor.to(work.device) for key, tensor in work.batch.items()}
+    scaler = torch.amp.GradScaler()
+
+    def by_hand() -> None:
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.float16):
+                loss = compute_loss(model, batch)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    trainer = work.trainer(model, optimizer, [batch] * STEPS, precision="fp16")
+    return syncs_per_step(trainer.fit) - syncs_per_step(by_hand)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from autoaccum.memory import devices
+from autoaccum.memory import base
 from tests.emulator.selection import Selection
 
 # The suite runs one worker per core, and so do the processes that it starts.
@@ -30,4 +30,4 @@ def seeded():
 @pytest.fixture(autouse=True)
 def quick_collections(monkeypatch):
     """A full collection after each of thousands of OOMs would take most of the suite's time."""
-    monkeypatch.setattr(devices, "gc", types.SimpleNamespace(collect=lambda: gc.collect(1)))
+    monkeypatch.setattr(base, "gc", types.SimpleNamespace(collect=lambda: gc.collect(1)))

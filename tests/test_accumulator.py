@@ -13,7 +13,7 @@ from torch import nn
 
 import autoaccum
 from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Loss, SplitWarning
-from autoaccum.memory import devices
+from autoaccum.memory import base
 from tests.support import (
     KIB,
     MIB,
@@ -227,7 +227,7 @@ def test_unused_frozen_and_sparse_parameters(device):
 
 
 def test_when_one_sample_does_not_fit_nothing_is_lost_and_memory_is_free(monkeypatch):
-    monkeypatch.setattr(devices, "gc", gc)
+    monkeypatch.setattr(base, "gc", gc)
     model, batch = noisy_model(), classification(8)
     model[1].eval()
     cross_entropy(model, on_device(batch)).backward()

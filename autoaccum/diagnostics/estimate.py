@@ -1,10 +1,12 @@
 """Answers "will it fit?" with the probe's own measurements."""
 
+import inspect
 import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.table import Table
 from torch import nn
@@ -12,13 +14,24 @@ from torch.optim import Optimizer
 
 from autoaccum.accumulator import Accumulator
 from autoaccum.memory.devices import resident_tensors
-from autoaccum.memory.planner import Auto, is_count, parts_for
-from autoaccum.memory.probe import missing_state_bytes, step_temporary_bytes, units_within
+from autoaccum.memory.optimizers import (
+    is_known,
+    missing_state_bytes,
+    step_temporary_bytes,
+    unwrapped,
+)
+from autoaccum.memory.planner import parts_for
+from autoaccum.memory.probe import units_within
+from autoaccum.memory.setting import Auto, is_count
 from autoaccum.memory.sizes import Size, format_size, parse_size
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.step.batches import count_groups
+from autoaccum.step.containers import tensors_in
 from autoaccum.step.modes import with_gradients
 from autoaccum.step.objective import ComputeLoss
+from autoaccum.step.snapshot import RandomState
+
+_STAND_IN = (512, 512)  # Large enough for factored and block-quantised state to show as such.
 
 
 @dataclass(frozen=True)
@@ -89,14 +102,16 @@ def estimate_memory(
     gradients = bytes_of(p for p in model.parameters() if p.requires_grad)
     old_gradients = bytes_of(p.grad for p in model.parameters() if p.grad is not None)
     resident = bytes_of(resident_tensors(model, space.optimizers)) - old_gradients
-    missing = missing_state_bytes(space.optimizers)
+    unknown = (o for o in map(unwrapped, space.optimizers) if not is_known(o) and not o.state)
+    missing = missing_state_bytes(space.optimizers) + sum(map(_measured_state, unknown))
     if memory_limit is None:
-        memory = (space.memory.available() or 0) + resident + old_gradients
+        memory = (space.memory.usable() or 0) + resident + old_gradients
     else:
         memory = parse_size(memory_limit, space.memory.total())
 
     job = accumulator._training_job(several=False)
     try:
+        job.begin()
         with with_gradients(), space.ranks.stepping(), space.grouping():
             cost = job.measure(sample, space.snapshot())
     finally:
@@ -121,3 +136,24 @@ def estimate_memory(
         batch_size=samples,
         grad_accum=(min(parts, units) if capacity >= 2 else units) if fits else None,
     )
+
+
+def _measured_state(optimizer: Optimizer) -> int:
+    """Steps a new optimizer of the same kind on a stand-in for each group of parameters."""
+    accepted = inspect.signature(type(optimizer)).parameters
+    defaults = {name: value for name, value in optimizer.defaults.items() if name in accepted}
+    total = 0.0
+    for group in optimizer.param_groups:
+        if trained := [parameter for parameter in group["params"] if parameter.requires_grad]:
+            stand_in = nn.Parameter(trained[0].new_ones(_STAND_IN))
+            stand_in.grad = torch.ones_like(stand_in)
+            random = RandomState([stand_in.device])
+            try:
+                twin = type(optimizer)([group | {"params": [stand_in]}], **defaults)
+                twin.step()
+                copies = bytes_of(tensors_in(list(twin.state.values()))) / bytes_of([stand_in])
+            except Exception:  # It may need a closure, or arguments that it does not keep.
+                copies = 2  # Adam's.
+            random.restore()
+            total += copies * bytes_of(trained)
+    return int(total)

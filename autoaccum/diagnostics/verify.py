@@ -16,7 +16,7 @@ from autoaccum.step import graph, terms
 from autoaccum.step.batches import Batch
 from autoaccum.step.calm import Calm
 from autoaccum.step.gradients import Gradients
-from autoaccum.step.modes import with_gradients
+from autoaccum.step.modes import uncompiled, with_gradients
 from autoaccum.step.objective import ComputeLoss, Objective
 
 _CHANCE = (
@@ -68,7 +68,8 @@ def verify(
         warnings.simplefilter("ignore", SplitWarning)
         check = _Check(model, batch, compute_loss, grad_accum, options)
         errors = check.errors()
-        result = Verification(*errors, () if check.passes(errors) else tuple(check.causes()))
+        with uncompiled():  # Causes are looked for by changing what functions do.
+            result = Verification(*errors, () if check.passes(errors) else tuple(check.causes()))
     print(result)
     return result
 

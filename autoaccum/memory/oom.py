@@ -1,12 +1,17 @@
 """Tells the errors that a smaller micro-batch can cure from all the others."""
 
 import enum
+import gc
 import re
 import traceback
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from autoaccum.errors import BatchDoesNotFitError
+
+T = TypeVar("T")
 
 
 class Shortage(enum.Enum):
@@ -49,17 +54,25 @@ _CERTAIN = _any_of(
     "(CUBLAS_STATUS|CUSOLVER_STATUS|CUDNN_STATUS|CUFFT)_ALLOC_FAILED",
     "CUDNN_STATUS_INTERNAL_ERROR_(DEVICE|HOST)_ALLOCATION_FAILED",
     "CUDA ran out of memory outside PyTorch's allocator",
-    "canUse32BitIndexMath",
-    "must fit into 32-bit index math",
-    "INT_MAX elements",
     "Invalid buffer size:",
     "DefaultCPUAllocator: (can't allocate|not enough) memory",
     "std::bad_alloc",
+    # A kernel's limit on the size of a tensor.
+    "canUse32BitIndexMath",
+    "must fit (into 32-bit index math|in a 32-bit)",
+    "INT_MAX elements",
+    r"numel\(\) <=? std::numeric_limits<int32_t>::max",
+    r"\A(integer out of range|value cannot be converted to type int(32_t)? without overflow)",
+    "Efficient attention .* when the batch size exceeds",
+    "is too large (for the channels_last CUDA kernel launch|to fit into a int)",
 )
 _POSSIBLE = _any_of(
     "unable to find an engine to execute this computation",
     "Unable to find a valid cuDNN algorithm",
     r"CUDNN_STATUS_NOT_SUPPORTED\.",
+    "(CUBLAS|CUDNN)_STATUS_NOT_INITIALIZED",
+    "CUDA error: invalid configuration argument",  # A grid of more than 65,535 rows.
+    r"(Input|Output|Padded input) (tensor|size) is too large",
     r"\Acould not create a primitive\s*\Z",
 )
 
@@ -84,3 +97,18 @@ def release_frames(error: BaseException | None) -> None:
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
+
+
+def outlasting_oom(work: Callable[[], T], instead: Callable[[], T] | None = None) -> T:
+    """For work that no split makes smaller, and that changes nothing if it fails.
+
+    If memory runs out, garbage is collected and `instead`, or else the work again, is run.
+    """
+    try:
+        return work()
+    except Exception as error:
+        if not recognise(error):
+            raise
+        release_frames(error)
+    gc.collect()
+    return (instead or work)()

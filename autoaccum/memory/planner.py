@@ -4,61 +4,22 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
-from autoaccum.memory.devices import Memory
+from autoaccum.memory.base import Memory
+from autoaccum.memory.gauge import Gauge, Reading
 from autoaccum.memory.policy import Plan, Policy, Shape, ceil_div
 from autoaccum.memory.probe import AMPLE, Cost, Costs
+from autoaccum.memory.setting import Auto
 from autoaccum.memory.sizes import format_size
 
 logger = logging.getLogger("autoaccum")
 
 _READ_EVERY = 50  # Batches between readings of the free memory.
 _NOISE = 0.1  # Smaller changes in memory are ignored, so that the split is repeatable.
+_FINE_NOISE = 0.02  # The same, for a reading that is taken because something has changed.
+_WORTH_A_TRY = 1.25  # The least gain in parts for which the probe's word is doubted.
 _FEWEST_TO_PROBE = 4  # With fewer samples, the trials cost more than a retry.
-
-
-def is_count(value: object) -> TypeGuard[int]:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= 1
-
-
-@dataclass(frozen=True)
-class Auto:
-    """`grad_accum="auto"` with its settings spelled out.
-
-    Attributes:
-        probe: Whether to measure a starting split, or to start whole and double.
-        headroom: The share of the memory free for activations that the probe leaves unused.
-        max_microbatch_size: The most samples in a micro-batch, whatever the memory.
-    """
-
-    probe: bool = True
-    headroom: float = 0.1
-    max_microbatch_size: int | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.headroom, int | float) or not 0 <= self.headroom < 1:
-            raise ValueError(
-                f"headroom={self.headroom!r} is not a share of the free memory. "
-                "Give a number from 0 up to 1, such as 0.1."
-            )
-        if self.max_microbatch_size is not None and not is_count(self.max_microbatch_size):
-            raise ValueError(
-                f"max_microbatch_size={self.max_microbatch_size!r} is not a number of samples. "
-                "Give an int of 1 or more, or None."
-            )
-
-
-def parse_grad_accum(grad_accum: object) -> Auto | int:
-    if isinstance(grad_accum, str) and grad_accum == "auto":
-        return Auto()
-    if isinstance(grad_accum, Auto) or is_count(grad_accum):
-        return grad_accum
-    raise ValueError(
-        f'grad_accum={grad_accum!r} is not a number of micro-batches. Give "auto", an int of 1 '
-        "or more, or Auto(...)."
-    )
 
 
 def parts_for(units: int, capacity: float, unit: int) -> int:
@@ -83,17 +44,27 @@ class Planner:
         self.setting = setting
         self.retries = isinstance(setting, Auto)
         self.name = name
+        self.gauge = Gauge(memory)
         self._memory = memory
         self._unit = unit
         self._policy = Policy()
         self._costs = Costs()
         self._room: float | None = None
+        self._read_at: int | None = None  # The batch before which the room was last read.
+        self._occupants = 0
+        self._stretch = 1.0  # How much more than the probe expects is thought to fit.
         self._batches = 0
         # The least split for the latest shape, which holds until the free memory matters.
         self._shape: Shape | None = None
         self._fewest, self._is_tight = 1, False
-        self._flushes: int | None = None
-        self._flushed_before = False
+
+    @property
+    def is_short_of_memory(self) -> bool:
+        return self._is_tight or self._policy.bad < math.inf
+
+    @property
+    def is_new(self) -> bool:
+        return not self._batches
 
     def required_parts(self, units: int) -> int:
         """The split that the setting demands, whatever the memory."""
@@ -102,6 +73,13 @@ class Planner:
         most = self.setting.max_microbatch_size
         return ceil_div(units, most // self._unit) if most else 1
 
+    def notice(self, occupants: int, reserve: Callable[[], int]) -> None:
+        """Reads the room again if the number of things that stay on the device has changed."""
+        if occupants != self._occupants and self._room is not None:
+            self._read_room(reserve, _FINE_NOISE)
+            self._shape = None
+        self._occupants = occupants
+
     def plan(
         self, shape: Shape, reserve: Callable[[], int], trial: Callable[[float], Cost | None] | None
     ) -> Plan:
@@ -109,31 +87,39 @@ class Planner:
         if shape != self._shape or (self._is_tight and self._batches % _READ_EVERY == 0):
             self._fewest = min(self.required_parts(shape.units), shape.units)
             if isinstance(self.setting, Auto) and self.setting.probe and trial is not None:
-                probed = self._probed_parts(shape, self.setting.headroom, reserve, trial)
-                self._fewest = max(self._fewest, probed)
+                self._fewest = max(self._fewest, self._probed_parts(shape, reserve, trial))
             self._shape = shape
         return self._policy.plan(shape, self._fewest) if self.retries else Plan(self._fewest)
 
-    def record(self, shape: Shape, plan: Plan, failed: Plan | None, flushes: int) -> None:
-        """Learns from a batch that ran at `plan`, after last running out of memory at `failed`."""
-        new_flushes = 0 if failed or self._flushes is None else flushes - self._flushes
-        # One flush is normal after an evaluation or a change of shape.
-        thrashing = new_flushes > 1 or (new_flushes > 0 and self._flushed_before)
-        self._flushes, self._flushed_before = flushes, new_flushes > 0 and not thrashing
+    def has_room_for(
+        self, more: float, shape: Shape, plan: Plan, reserve: Callable[[], int]
+    ) -> bool:
+        """Whether `more` bytes are known to fit beside a plan's micro-batches."""
+        rise = self.gauge.expected_rise(shape, plan)
+        if rise is None:
+            return False
+        if self._read_at is None or self._batches - self._read_at >= _READ_EVERY:
+            self._read_room(reserve)
+        return rise + more <= (self._room or 0) * (1 - _NOISE / 2)
+
+    def record(self, shape: Shape, plan: Plan, failed: Plan | None, retried: bool) -> int | None:
+        """Learns from a batch that last failed at `failed` and ran at `plan`. Gives its peak."""
+        largest = ceil_div(shape.units, plan.parts)
+        reading = self.gauge.finish(
+            shape, plan, retried, self._costs.bytes_for(shape.size, largest)
+        )
         self._batches += 1
         if failed:
-            self._policy.retried(shape, failed, plan)
-        elif thrashing and isinstance(self.setting, Auto):
+            self._learn_from_failure(shape, failed, plan)
+        elif reading.thrashing and self.retries:
             logger.info(
                 "The allocator is thrashing at %s %d: splitting finer", self.name, plan.parts
             )
             self._policy.thrashed(shape, plan)
         else:
             self._policy.fitted(shape, plan)
-
-    def forget_flushes(self) -> None:
-        """Keeps the flushes of other work from being blamed on the next batch."""
-        self._flushes = None
+            self._doubt_the_probe(shape, plan, reading)
+        return reading.peak
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -142,6 +128,8 @@ class Planner:
             "costs": dataclasses.asdict(self._costs),
             "room": self._room,
             "batches": self._batches,
+            "occupants": self._occupants,
+            "stretch": self._stretch,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -149,30 +137,44 @@ class Planner:
         if math.isclose(state["capacity"] or 0, self._memory.capacity() or 0, rel_tol=0.01):
             self._policy, self._costs = Policy(**state["policy"]), Costs(**state["costs"])
             self._room, self._batches = state["room"], state["batches"]
+            self._occupants, self._stretch = state.get("occupants", 0), state.get("stretch", 1.0)
             self._shape = None
 
-    def _probed_parts(
-        self,
-        shape: Shape,
-        headroom: float,
-        reserve: Callable[[], int],
-        trial: Callable[[float], Cost | None],
-    ) -> int:
-        if self._batches % _READ_EVERY == 0 and (available := self._memory.available()) is not None:
-            room = available - reserve()
-            if self._room is None or not math.isclose(room, self._room, rel_tol=_NOISE):
+    def _read_room(self, reserve: Callable[[], int], noise: float = _NOISE) -> None:
+        self._read_at = self._batches
+        if (usable := self._memory.usable()) is not None:
+            room = usable - reserve()
+            if self._room is None or not math.isclose(room, self._room, rel_tol=noise):
+                # A higher reading may only confirm what the stretch had found.
+                before = self._room or 0
+                self._stretch = (
+                    max(1.0, self._stretch * before / room) if room > before > 0 else 1.0
+                )
                 self._room = room
+
+    def _capacity(self, shape: Shape) -> float:
+        """How many units the probe expects to fit."""
+        assert isinstance(self.setting, Auto) and self._room is not None
+        share = self._costs.share(shape.size) * (1 - self.setting.headroom)
+        return self._costs.capacity(shape.size, self._room) * share
+
+    def _probed_parts(
+        self, shape: Shape, reserve: Callable[[], int], trial: Callable[[float], Cost | None]
+    ) -> int:
+        if self._batches % _READ_EVERY == 0:
+            self._read_room(reserve)
         if self._room is None:
             return 1
         costs, first = self._costs, not self._costs.by_size
-        capacity = costs.capacity(shape.size, self._room) * (1 - headroom)
-        if capacity < shape.units:
+        too_large = self._capacity(shape) < shape.units
+        if too_large:
             costs.forget_rough()
-        wanted = (first or capacity < shape.units) and shape.units * self._unit >= _FEWEST_TO_PROBE
+        wanted = (first or too_large) and shape.units * self._unit >= _FEWEST_TO_PROBE
         if wanted and not costs.covers(shape.size):
             cost = trial(self._room)
+            if first:  # The first run has left the libraries' kernels and workspaces behind.
+                self._read_room(reserve, _FINE_NOISE)
             costs.note(shape, cost, self._room)
-            capacity = costs.capacity(shape.size, self._room) * (1 - headroom)
             if cost:
                 logger.log(
                     logging.INFO if first else logging.DEBUG,
@@ -181,7 +183,41 @@ class Planner:
                     "at most" if shape.size in costs.rough else "about",
                     format_size(cost[-1][1] / self._unit),
                     self.name,
-                    parts_for(shape.units, capacity, self._unit),
+                    parts_for(shape.units, self._capacity(shape), self._unit),
                 )
+        capacity = self._capacity(shape)
         self._is_tight = capacity < AMPLE * shape.units
-        return parts_for(shape.units, capacity, self._unit)
+        return parts_for(shape.units, capacity * self._stretch, self._unit)
+
+    def _learn_from_failure(self, shape: Shape, failed: Plan, fitted: Plan) -> None:
+        if self._stretch > 1:  # It was a try beyond the probe's split, which still stands.
+            self._stretch_to(shape, ceil_div(shape.units, fitted.parts))
+            return
+        if self._is_tight and failed.parts == self._fewest and not fitted.recompute:
+            used = ceil_div(shape.units, failed.parts) / self._capacity(shape)
+            if self._costs.step_back(shape.size, used):
+                self._shape = None
+                return
+        self._policy.retried(shape, failed, fitted)
+
+    def _doubt_the_probe(self, shape: Shape, plan: Plan, reading: Reading) -> None:
+        """Tries a coarser split if a real step's peak shows that the device could hold one.
+
+        The reading of the free memory may be too low, or the probe's cost too high.
+        """
+        rounds, left = divmod(self._batches, _READ_EVERY)
+        # Ever more seldom, since a try can fail.
+        due = not left and rounds.bit_count() == 1
+        if not (due and self._is_tight and plan.parts == self._fewest and reading.rise):
+            return
+        assert isinstance(self.setting, Auto) and reading.peak is not None
+        room = (self._memory.ceiling() or 0) - (reading.peak - reading.rise)
+        units = (
+            ceil_div(shape.units, plan.parts) * room / reading.rise * (1 - self.setting.headroom)
+        )
+        if parts_for(shape.units, units, self._unit) * _WORTH_A_TRY < plan.parts:
+            self._stretch_to(shape, units)
+
+    def _stretch_to(self, shape: Shape, units: float) -> None:
+        self._stretch = max(1.0, (int(units) + 0.5) / self._capacity(shape))
+        self._shape = None

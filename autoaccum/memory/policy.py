@@ -38,7 +38,7 @@ def doubled(parts: int, units: int) -> int:
     return ceil_div(units, 2) if largest > 2 else units
 
 
-def _load(shape: Shape, parts: int) -> float:
+def load_of(shape: Shape, parts: int) -> float:
     return ceil_div(shape.units, parts) * shape.size
 
 
@@ -80,12 +80,12 @@ class Policy:
             return
         if shape.size >= self.recompute_from:
             self.recompute_from = math.inf
-        self.good = max(self.good, _load(shape, plan.parts))
+        self.good = max(self.good, load_of(shape, plan.parts))
         self.relieved = self.good >= self.bad
 
     def retried(self, shape: Shape, failed: Plan, fitted: Plan) -> None:
         """Learns from a step that last failed at `failed`, and then ran at `fitted`."""
-        bad, good = _load(shape, failed.parts), _load(shape, fitted.parts)
+        bad, good = load_of(shape, failed.parts), load_of(shape, fitted.parts)
         growing = self.bad < math.inf and self.wait <= 0
         self.wait = _LONG_WAIT if growing else _FIRST_WAIT
         if fitted.recompute:

@@ -1,13 +1,14 @@
 """Measures what a micro-batch costs, from trials of two and three samples."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 
 from autoaccum.memory.policy import Shape
-from autoaccum.memory.tracker import Moment, Tracker, bytes_of
+from autoaccum.memory.tracker import Moment, Tracker
 
 # (fixed bytes, bytes per unit) at each moment of a micro-batch that could be its peak.
 Cost = list[tuple[float, float]]
@@ -15,27 +16,43 @@ Cost = list[tuple[float, float]]
 AMPLE = 4  # So that a rough bound still holds when memory shrinks or batches grow.
 _NEAR = 1.1  # Sizes this close to a measured one are extrapolated from it.
 _BRACKET = 2.5  # Sizes between two measured ones this close are interpolated.
+_NEAR_MISS = 0.75
+_STEP_BACK = 0.9
 
 
-def measure(run: Callable[[int], None], samples: int, device_type: str, room: float = 0.0) -> Cost:
-    """The cost of `run(samples)`, or just an upper bound if that is far below `room`."""
-    small = min(2, samples - 1)
-    meter = Tracker(device_type)
-    timelines = []
-    with meter:
+def measure(run: Callable[[int], None], samples: int, rooms: Mapping[torch.device, float]) -> Cost:
+    """The cost of `run(samples)`, or just an upper bound if that is far below the room.
+
+    It is a cost on the first device. A further card's is shifted by the difference in room.
+    """
+    small, room = min(2, samples - 1), next(iter(rooms.values()))
+    shifts = {Tracker(device): room - own_room for device, own_room in rooms.items()}
+    timelines: dict[Tracker, list[list[Moment]]] = {meter: [] for meter in shifts}
+    with contextlib.ExitStack() as stack:
+        for meter in shifts:
+            stack.enter_context(meter)
         run(small)  # Also makes the gradients, which all micro-batches but the first find there.
-        bound = [(float(meter.live), meter.peak / small)]
+        bound = _envelope((m.live + shift, m.peak / small) for m, shift in shifts.items())
         if units_within(bound, room) >= AMPLE * samples:
             return bound
         for size in (small, small + 1):
-            meter.timeline = []
+            for meter in shifts:
+                meter.timeline = []
+                timelines[meter].append(meter.timeline)
             run(size)
-            timelines.append(meter.timeline)
     # Each moment is extended on its own: with few samples the peak is at the gradients, late in
     # backward, and says nothing about the activations' peak of a large micro-batch.
-    lines = {(low - small * (high - low), high - low) for low, high in _same_moments(*timelines)}
+    return _envelope(
+        (low - small * (high - low) + shift, high - low)
+        for meter, shift in shifts.items()
+        for low, high in _same_moments(*timelines[meter])
+    )
+
+
+def _envelope(lines: Iterable[tuple[float, float]]) -> Cost:
+    """The lines that no other exceeds in both parts, from the flattest to the steepest."""
     cost: Cost = []
-    for fixed, per_unit in sorted(lines, reverse=True):
+    for fixed, per_unit in sorted(set(lines), reverse=True):
         if not cost or per_unit > cost[-1][1]:
             cost.append((fixed, per_unit))
     return cost
@@ -69,6 +86,8 @@ class Costs:
     by_size: dict[float, Cost] = field(default_factory=dict)
     failed_from: float = math.inf
     rough: list[float] = field(default_factory=list)  # The sizes that may have only a bound.
+    # The share of the expected capacity that is trusted, from each size at which it failed.
+    shares: dict[float, float] = field(default_factory=dict)
 
     def note(self, shape: Shape, cost: Cost | None, room: float) -> None:
         if cost is None:
@@ -77,6 +96,16 @@ class Costs:
         self.by_size[shape.size] = cost
         if units_within(cost, room) >= AMPLE * shape.units:
             self.rough.append(shape.size)
+
+    def share(self, size: float) -> float:
+        return min((s for known, s in self.shares.items() if known <= size * _NEAR), default=1.0)
+
+    def step_back(self, size: float, used: float) -> bool:
+        """Learns from an OOM at this share of what was trusted, if gaps in memory explain it."""
+        share = self.share(size) * used
+        if is_near_miss := used <= 1 and share > _NEAR_MISS:
+            self.shares[size] = share * _STEP_BACK
+        return is_near_miss
 
     def forget_rough(self) -> None:
         while self.rough:
@@ -105,45 +134,15 @@ class Costs:
             return smaller * (below / size) ** 2  # As fast as attention grows.
         return smaller * (larger / smaller) ** (math.log(size / below) / math.log(above / below))
 
+    def bytes_for(self, size: float, units: int) -> float | None:
+        """Roughly what a micro-batch takes, going by the nearest size that has been measured."""
+        if not self.by_size:
+            return None
+        known = min(self.by_size, key=lambda known: abs(math.log(known / size)))
+        return max(fixed + slope * units * size / known for fixed, slope in self.by_size[known])
+
     def _neighbours(self, size: float) -> tuple[float, float]:
         return (
             max((known for known in self.by_size if known <= size), default=0.0),
             min((known for known in self.by_size if known >= size), default=math.inf),
         )
-
-
-def missing_state_bytes(optimizers: Iterable[torch.optim.Optimizer]) -> int:
-    """The optimizer state that the first step will create."""
-    return sum(
-        _state_copies(optimizer, group) * bytes_of([parameter])
-        for optimizer in optimizers
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if parameter.requires_grad and not optimizer.state.get(parameter)
-    )
-
-
-def step_temporary_bytes(optimizers: Iterable[torch.optim.Optimizer]) -> int:
-    """What `optimizer.step()` allocates and frees again, after the activations are gone."""
-    needs = [0]
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            trained = [parameter for parameter in group["params"] if parameter.requires_grad]
-            plain_sgd = isinstance(optimizer, torch.optim.SGD) and not group["weight_decay"]
-            if trained and not group.get("fused") and not plain_sgd:
-                foreach = group.get("foreach")
-                together = trained[0].is_cuda if foreach is None else foreach
-                largest = max(bytes_of([parameter]) for parameter in trained)
-                needs.append(bytes_of(trained) if together else 2 * largest)
-    return max(needs)
-
-
-def _state_copies(optimizer: torch.optim.Optimizer, group: dict) -> int:
-    momentum = bool(group.get("momentum"))
-    if isinstance(optimizer, torch.optim.SGD):
-        return momentum
-    if isinstance(optimizer, torch.optim.RMSprop):
-        return 1 + momentum + group["centered"]
-    if isinstance(optimizer, torch.optim.Adafactor):
-        return 0
-    return 2 + bool(group.get("amsgrad"))  # Adam's, and a fair guess for the rest.

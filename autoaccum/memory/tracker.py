@@ -13,6 +13,7 @@ from torch.utils import _python_dispatch
 
 from autoaccum.memory.sizes import format_size
 
+_CPU = torch.device("cpu")
 _ITEM = torch.ops.aten._local_scalar_dense.default
 
 
@@ -53,13 +54,13 @@ class Tracker(_python_dispatch.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, device_type: str = "cpu", limit: float = math.inf) -> None:
+    def __init__(self, device: torch.device = _CPU, limit: float = math.inf) -> None:
         super().__init__()
         self.limit = limit
         self.live = 0
         self.peak = 0
         self.timeline: list[Moment] | None = None
-        self._on_device = f"is_{device_type}"
+        self._device = device
         self._blocks: dict[int, _Block] = {}
 
     @classmethod
@@ -97,7 +98,7 @@ class Tracker(_python_dispatch.TorchDispatchMode):
         return result
 
     def _count(self, tensor: Tensor) -> None:
-        if tensor.layout is not torch.strided or not getattr(tensor, self._on_device):
+        if tensor.layout is not torch.strided or tensor.device != self._device:
             return
         storage = tensor.untyped_storage()
         if (key := id(storage)) not in self._blocks:

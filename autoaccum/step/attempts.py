@@ -57,11 +57,16 @@ class Search:
     """The plans for one batch: double the split, then recompute activations, then give up."""
 
     def __init__(
-        self, space: Workspace, planner: Planner, batch: Batch | None, can_recompute: bool
+        self,
+        space: Workspace,
+        planner: Planner,
+        batch: Batch | None,
+        can_recompute: bool,
+        make_room: Callable[[bool], bool],
     ) -> None:
         self._space, self._planner, self._batch = space, planner, batch
         self.retries = 0
-        self._can_recompute = can_recompute
+        self._can_recompute, self._make_room = can_recompute, make_room
         self._failed: list[Plan] = []
         self._doubtful: list[BaseException] = []
 
@@ -74,8 +79,11 @@ class Search:
             return plan
         if self._batch is None:
             raise torch.OutOfMemoryError(failure.text)  # With no batch, there is nothing to split.
-        self._failed.append(plan)
         units = self._batch.shape.units
+        if self._make_room(plan.parts >= units):
+            self._log("keeping the extra outputs on the host")
+            return plan
+        self._failed.append(plan)
         if failure.doubtful:
             self._doubtful.append(failure.doubtful)
             if (
@@ -97,11 +105,12 @@ class Search:
 
     def succeeded(self, plan: Plan) -> int | None:
         """Lets the planner learn, which it must not from a batch that raises. Gives the peak."""
-        usage, batch = self._space.memory.usage(), self._batch
-        if batch and not batch.refusal and not batch.borrowed:
-            failed = self._failed[-1] if self._failed else None
-            self._planner.record(batch.shape, plan, failed, usage.flushes)
-        return usage.peak
+        batch, retried = self._batch, self.retries > 0
+        if batch is None:
+            return self._space.memory.peak
+        if batch.refusal or batch.borrowed:
+            return self._planner.gauge.finish(batch.shape, plan, retried, None).peak
+        return self._planner.record(batch.shape, plan, next(reversed(self._failed), None), retried)
 
     def _log(self, change: str) -> None:
         space = self._space

@@ -1,28 +1,35 @@
 """The training jobs: each weights micro-batches so that their gradients add up to the batch's."""
 
-import math
+import contextlib
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from autoaccum.memory.oom import outlasting_oom
+from autoaccum.memory.optimizers import missing_state_bytes, step_blocks
 from autoaccum.memory.planner import Planner
 from autoaccum.memory.policy import Plan
-from autoaccum.memory.probe import missing_state_bytes
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.step import graph, terms
 from autoaccum.step.attempts import Again
 from autoaccum.step.batches import Batch
 from autoaccum.step.gradients import Gradients
 from autoaccum.step.ledger import Ledger
-from autoaccum.step.numbers import Number, at_least, ratio, where
+from autoaccum.step.modes import replays_cuda_graphs
+from autoaccum.step.numbers import Number, at_least, ratio, times
 from autoaccum.step.objective import Objective
-from autoaccum.step.outputs import Outputs
+from autoaccum.step.outputs import DeviceOutputs
+from autoaccum.step.recording import Recorder
 from autoaccum.step.scoring import Scoring
 from autoaccum.step.snapshot import Snapshot
 from autoaccum.step.terms import Key, Returned, Term
+from autoaccum.step.unsplit import GuardedLoss
 from autoaccum.step.workspace import Piece
+
+_NOTHING = contextlib.nullcontext()
 
 
 class Training(Scoring):
@@ -32,20 +39,69 @@ class Training(Scoring):
 
     def __init__(self, objective: Objective, planner: Planner, scaler: Any, stream: bool) -> None:
         super().__init__(objective, planner, stream)
-        self.space.ranks.protect_gradients()
-        self.gradients = Gradients([p for p in self.space.parameters if p.requires_grad])
+        self.gradients = Gradients(())
         self._scaler = scaler
-        self._outputs = Outputs()
-        if scaler is not None and self.space.peers.size > 1:
-            scaler.scale(torch.zeros((), device=self.space.device))  # A rank may get no data.
+        self._outputs = DeviceOutputs(self.space.memory, objective.offloads_outputs)
+        self._is_split = True
+        self._is_short = self._ran_out = self._can_go_finer = False
+
+    def begin(self) -> None:
+        space, scaler = self.space, self._scaler
+        space.ranks.protect_gradients()
+        self.gradients.adopt([p for p in space.parameters if p.requires_grad])
+        if scaler is not None and space.peers.size > 1:  # A rank may get no data.
+            outlasting_oom(lambda: scaler.scale(torch.zeros((), device=space.device)))
 
     def first_plan(self, batch: Batch | None, before: Snapshot) -> Plan:
         if batch is not None and batch.leaves:
             self.gradients.adopt(batch.leaves)
+        states = sum(len(optimizer.state) for optimizer in self.space.optimizers)
+        self.planner.notice(states, self._reserve)
         return super().first_plan(batch, before)
+
+    def start(self, batch: Batch | None, plan: Plan, is_first: bool) -> None:
+        super().start(batch, plan, is_first)
+        self._is_split = plan.parts > 1 or self.joins
+        self._is_short = self.planner.is_short_of_memory or self._ran_out
+        # The finest split is run just as a plain loop would run it.
+        self._can_go_finer = (
+            batch is not None and not batch.refusal and plan.parts < batch.shape.units
+        )
+        if self._is_short:
+            self.space.memory.prevent_fragmentation()
+            if plan.parts > 1 and self._can_go_finer and not self.space.ranks.sharded:
+                self.gradients.place(self.objective.gradient_dtypes)
+
+    def conclude(self, batch: Batch | None, plan: Plan) -> None:
+        super().conclude(batch, plan)
+        self.gradients.drop_unused()
+        if self._is_short:
+            self._note_gradients()
+        if not self.ledger.pieces and self.planner.retries:
+            self._leave_room_for_update()
+
+    def _note_gradients(self) -> None:
+        dtypes = self.gradients.dense_dtypes()
+        own = (key for key in map(id, self.space.parameters) if key in dtypes)
+        self.objective.gradient_dtypes = {key: dtypes[key] for key in own}
+
+    def _leave_room_for_update(self) -> None:
+        """The optimizer's step cannot be retried, so this attempt fails in its place."""
+        space = self.space
+        if self._is_short and self.planner.is_new:
+            space.memory.free()  # Or the optimizer's state would settle among the activations.
+        for card in space.cards if self._can_go_finer and space.optimizers else ():
+            card.require_unfragmented(partial(step_blocks, space.optimizers, card.device))
+
+    def make_room(self, last_resort: bool) -> bool:
+        self._ran_out = True
+        return self._outputs.make_room(last_resort)
 
     def rehearse(self, piece: Piece) -> None:
         self.push([(root, 1.0) for root in self.explore(self.objective.call(piece)[0])])
+
+    def after_trials(self) -> None:
+        self._note_gradients()
 
     def explore(self, loss: Returned) -> list[Tensor]:
         """The tensors to start backward from. Any leaves outside the model, such as a criterion's,
@@ -68,11 +124,24 @@ class Training(Scoring):
             seed = graph.seed_for(root, value)
             grads.append(seed if scaler is None else scaler.scale(seed))
         if roots:
-            graph.backward(roots, grads, retain_graph)
+            with self.backward_pass(roots):
+                graph.backward(roots, grads, retain_graph)
+
+    def backward_pass(self, roots: list[Any]) -> contextlib.AbstractContextManager[None]:
+        """Surrounds every backward pass."""
+        gauge = self.planner.gauge
+        if gauge.wants_samples():
+            for node in graph.nodes_of(roots):
+                if node.next_functions:  # A leaf's node may outlive the pass.
+                    node.register_hook(gauge.sample)
+        overwritten = self._is_split and replays_cuda_graphs(self.space.device)
+        return self.gradients.copying_new() if overwritten else _NOTHING
 
     def push_terms(self, found: list[Term], unit: Callable[[Key], Number], **options: bool) -> None:
         """Adds the gradient of each term's total, times `unit(its key)`."""
-        seeds = [(root, slope * unit(term.key)) for term in found for root, slope in term.roots]
+        seeds = [
+            (root, times(slope, unit(term.key))) for term in found for root, slope in term.roots
+        ]
         self.push(seeds, **options)
 
     def deliver(self, outputs: Any, piece: Piece) -> None:
@@ -83,11 +152,8 @@ class Training(Scoring):
         """Stands in for the batch's count until that is known, keeping fp16 gradients in range."""
         if term.count is None:
             return 1.0
-        if piece.samples == batch.samples and not self.joins:
-            return where(term.count == 0, 1.0, term.count)
-        guess = at_least(term.count, term.capacity or piece.samples) * (
-            batch.samples / piece.samples
-        )
+        guess = at_least(term.count, term.capacity or piece.samples)
+        guess = times(guess, batch.samples / piece.samples)
         # FSDP2 adds up the ranks' gradients during backward, so they need the same one.
         return max(self.space.peers.gather(float(guess))) if self.space.ranks.sharded else guess
 
@@ -103,8 +169,8 @@ class Training(Scoring):
         self._outputs.clear()
         self.gradients.roll_back()
 
-    def reserve(self) -> int:
-        return missing_state_bytes(self.space.optimizers)
+    def reserve(self, device: torch.device) -> int:
+        return missing_state_bytes(self.space.optimizers, device)
 
     def finish(self) -> Any:
         if self.ledger.samples and not self.ledger.differentiable:
@@ -114,16 +180,12 @@ class Training(Scoring):
             )
         super().finish()
         outputs = self._outputs.joined()
+        self.objective.offloads_outputs = self._outputs.offloading
+        self._outputs.clear()
         if self.ledger.samples:
             self.space.ranks.reduce(list(self.gradients.leaves.values()))
         self.gradients.commit()
         return outputs
-
-
-def _is_plainly_finite(loss: Returned) -> TypeGuard[Tensor]:
-    """Whether `loss` is a scalar with a gradient and no 0/0 in it, as seen without waiting."""
-    plain = type(loss) is Tensor and loss.is_cpu and loss.requires_grad and not loss.ndim
-    return plain and math.isfinite(loss.item())  # type: ignore[union-attr]
 
 
 class OneBatch(Training):
@@ -131,12 +193,23 @@ class OneBatch(Training):
 
     _whole_loss: Tensor | None = None
 
-    def loss(self) -> Tensor:
-        return super().loss() if self._whole_loss is None else self._whole_loss
+    def final_loss(self) -> Number:
+        return super().final_loss() if self._whole_loss is None else self._whole_loss
+
+    def rehearse(self, piece: Piece) -> None:
+        objective = self.objective
+        loss = objective.call(piece)[0]
+        if isinstance(loss, Tensor):  # Learning this later would compile the model twice.
+            guarded = GuardedLoss(loss, piece.samples, objective.rule, {})
+            objective.records_unsplit |= guarded.needs_values
+        self.push([(root, 1.0) for root in self.explore(loss)])
 
     def run(self, batch: Batch | None, plan: Plan) -> None:
         objective, size = self.objective, self.space.peers.size
         self._whole_loss = None
+        if not self._is_split:
+            self._run_unsplit(next(self.space.pieces(batch, plan)))
+            return
         counted = self._count(batch, plan) if objective.counts_first else None
         if counted and not counted.is_proportional():
             for piece in self.space.pieces(batch, plan, ahead=self.ahead):
@@ -155,19 +228,37 @@ class OneBatch(Training):
             raise Again
         if objective.counts_first:
             self.pending.doubt = "its counts change from one run of a micro-batch to the next"
-        if self._guess and (self.joins or plan.parts > 1):
+        if self._guess:
             key, guess = self._guess
-            self.gradients.scale(ratio(guess * size, self.pending.divisor(key)))
+            self.gradients.scale(ratio(times(guess, size), self.pending.divisor(key)))
+
+    def _run_unsplit(self, piece: Piece) -> None:
+        objective, recorder = self.objective, Recorder()
+        with recorder if objective.records_unsplit else _NOTHING:
+            loss, outputs = objective.call(piece)
+        roots = self.explore(loss)
+        self.deliver(outputs, piece)
+        self.pending = ledger = objective.ledger()
+        if not isinstance(loss, Tensor):
+            found = terms.read(loss, piece.samples, objective.rule, {})
+            ledger.add(found, piece.samples)
+            self.push_terms(found, lambda key: ratio(1.0, ledger.divisor(key)))
+            return
+        guarded = GuardedLoss(loss, piece.samples, objective.rule, recorder.values)
+        if guarded.needs_values and not objective.records_unsplit:
+            objective.records_unsplit = True
+            if guarded.any_empty:  # The host waits, but only once in a run.
+                raise Again
+            self._whole_loss = loss.detach().clone()
+        else:
+            self._whole_loss = guarded.value()
+        ledger.samples, ledger.differentiable = piece.samples, bool(roots)
+        self.push([(root, 1.0) for root in roots])
 
     def _push_weighted(self, piece: Piece, batch: Batch, ledger: Ledger) -> None:
         loss, outputs = self.objective.call(piece)
         roots = self.explore(loss)
         self.deliver(outputs, piece)
-        if piece.samples == batch.samples and not self.joins and _is_plainly_finite(loss):
-            self.push([(loss, 1.0)])  # Nothing to weight, so nothing to read.
-            self._whole_loss = loss.detach() if loss.itemsize > 2 else loss.detach().float()
-            ledger.samples, ledger.differentiable = piece.samples, True
-            return
         found = terms.read(loss, piece.samples, self.objective.rule, {})
         lead = found[0]
         self._guess = self._guess or (lead.key, self.guess_divisor(lead, piece, batch))
@@ -242,11 +333,14 @@ class Stream(Training):
         self._guesses = self._new_guesses
         self.gradients.keep_batch()
 
-    def reserve(self) -> int:
-        held = 0 if self.gradients.held else bytes_of(self.gradients.leaves.values())
-        return super().reserve() + held
+    def reserve(self, device: torch.device) -> int:
+        leaves = (leaf for leaf in self.gradients.leaves.values() if leaf.device == device)
+        return super().reserve(device) + (0 if self.gradients.held else bytes_of(leaves))
 
     def finish(self) -> Any:
         size, divisor = self.space.peers.size, self.ledger.divisor
-        self.gradients.merge({k: ratio(g * size, divisor(k)) for k, g in self._guesses.items()})
+        guesses = self._guesses.items()
+        self.gradients.merge(
+            outlasting_oom(lambda: {k: ratio(times(g, size), divisor(k)) for k, g in guesses})
+        )
         return super().finish()

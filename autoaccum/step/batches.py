@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from autoaccum.memory.planner import is_count
 from autoaccum.memory.policy import Shape
+from autoaccum.memory.setting import is_count
 from autoaccum.step.containers import children, map_tensors, moved, rebuilt, tensor_on, tensors_in
 from autoaccum.step.layout import AmbiguousBatch, Layout, Take
 
@@ -90,16 +90,9 @@ class Batch:
         fields = [tensor_on(t if whole else t[rows], device, duplicate) for t in self.tensors]
         return rebuilt(self.data, fields)
 
-    def copied_ahead(self, cuts: Sequence[slice], device: torch.device) -> Iterator[Any] | None:
-        """The micro-batches, each copied while the one before computes, where that can be done."""
-        if (
-            device.type == "cuda"
-            and self.tensors
-            and not self.leaves
-            and all(t.is_pinned() for t in self.tensors)
-        ):
-            return self._copied_ahead(cuts, device)
-        return None
+    def can_copy_ahead(self, device: torch.device) -> bool:
+        plain = device.type == "cuda" and bool(self.tensors) and not self.leaves
+        return plain and all(tensor.is_pinned() for tensor in self.tensors)
 
     def require_unchanged(self, shared_only: bool = False) -> None:
         """Raises if the batch, or just what every micro-batch shares, was changed in place."""
@@ -113,7 +106,8 @@ class Batch:
                 "the model, write `x = x / 255` rather than `x /= 255`, or clone the input first."
             )
 
-    def _copied_ahead(self, cuts: Sequence[slice], device: torch.device) -> Iterator[Any]:
+    def copied_ahead(self, cuts: Sequence[slice], device: torch.device) -> Iterator[Any]:
+        """The micro-batches, each copied while the one before computes. It holds two at most."""
         copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
 
         def start(rows: slice) -> Any:
@@ -128,11 +122,12 @@ class Batch:
             return moved(target, device)
 
         try:
-            upcoming = start(cuts[0])
+            queue = [start(cuts[0])]
             for following in [*cuts[1:], None]:
                 computing.wait_stream(copying)
-                current, upcoming = upcoming, None if following is None else start(following)
-                yield current
+                if following is not None:
+                    queue.append(start(following))
+                yield queue.pop(0)
         finally:
             computing.wait_stream(copying)  # After an OOM, a copy may still be on its way.
 

@@ -17,14 +17,15 @@ from autoaccum.step.ranks import Ranks, require_all_ranks, require_shared
 class _Voted:
     """A collective that starts only if every rank has reached it."""
 
-    def __init__(self, collective: Any, peers: Peers, place: int) -> None:
-        self.collective, self._peers, self.place = collective, peers, place
+    def __init__(self, collective: Any, ranks: Ranks, place: int) -> None:
+        self.collective, self._ranks, self.place = collective, ranks, place
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.collective, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._peers.vote(place=self.place)
+        self._ranks.memory.leave_room()
+        self._ranks.peers.vote(place=self.place)
         return self.collective(*args, **kwargs)
 
 
@@ -88,8 +89,8 @@ class Sharded(Ranks):
 
     @contextlib.contextmanager
     def _voting(self, group: Any, index: int) -> Iterator[None]:
-        gather = _Voted(group._all_gather_comm, self.peers, index + 2)
-        scatter = _Voted(group._reduce_scatter_comm, self.peers, 0)
+        gather = _Voted(group._all_gather_comm, self, index + 2)
+        scatter = _Voted(group._reduce_scatter_comm, self, 0)
 
         def post_backward(*args: Any) -> None:
             # Ranks that took different branches would add up gradients of different parameters.

@@ -1,10 +1,14 @@
 """Keeps a step's gradients apart from the earlier ones until the step has succeeded."""
 
-from collections.abc import Hashable, Iterable, Mapping
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import local_part
 from autoaccum.step.numbers import Number, is_one
 
@@ -21,6 +25,7 @@ class Gradients:
         self._term: Hashable = None  # Whose gradients are in `.grad`.
         self._open: dict[Hashable, _Grads] = {}  # The other terms of the current batch.
         self.held: dict[Hashable, _Grads] = {}  # The finished batches.
+        self._placed: dict[int, tuple[Tensor, int]] = {}  # Zeros, and their untouched version.
         self.adopt(leaves)
 
     def adopt(self, leaves: Iterable[Tensor]) -> None:
@@ -34,9 +39,33 @@ class Gradients:
         for leaf in leaves:
             self.leaves.pop(id(leaf), None)
 
+    def dense_dtypes(self) -> dict[int, torch.dtype]:
+        """Which leaves now have a plain gradient, and of what type."""
+        grads = ((key, leaf.grad) for key, leaf in self.leaves.items())
+        return {k: g.dtype for k, g in grads if type(g) is Tensor and g.layout is torch.strided}
+
+    def place(self, dtypes: Mapping[int, torch.dtype]) -> None:
+        """Allocates gradients side by side. Born in backward, they would lie among activations,
+        and keep the memory around them from being used for anything larger."""
+        keys = [key for key in dtypes if key in self.leaves]
+        zeros = [torch.empty_like(self.leaves[key], dtype=dtypes[key]) for key in keys]
+        if zeros:
+            torch._foreach_zero_(zeros)
+        self._placed = {key: (grad, grad._version) for key, grad in zip(keys, zeros, strict=True)}
+        self._put(dict(zip(keys, zeros, strict=True)))
+
+    def drop_unused(self) -> None:
+        """Puts None back where no backward pass has added to what `place` put."""
+        while self._placed:
+            key, (zeros, version) = self._placed.popitem()
+            if self.leaves[key].grad is zeros and zeros._version == version:
+                self.leaves[key].grad = None
+
     def select(self, term: Hashable) -> None:
         """Makes the next backward pass add to the gradients of `term`."""
-        if term != self._term:
+        if self._placed and self._term is None:
+            self._term = term  # The first term gets what was placed.
+        elif term != self._term:
             if grads := self._take():
                 self._open[self._term] = grads
             self._put(self._open.pop(term, {}))
@@ -52,17 +81,28 @@ class Gradients:
     def discard_batch(self) -> None:
         self._take()
         self._open.clear()
+        self._term = None
 
     def scale(self, factor: Number) -> None:
+        self.drop_unused()
         if not is_one(factor):
-            _multiply((g for leaf in self.leaves.values() if (g := leaf.grad) is not None), factor)
+            _multiply([g for leaf in self.leaves.values() if (g := leaf.grad) is not None], factor)
+
+    @contextlib.contextmanager
+    def copying_new(self) -> Iterator[None]:
+        """Copies the gradients that are born inside, which a CUDA graph's next run overwrites."""
+        unborn = [leaf for leaf in self.leaves.values() if leaf.grad is None]
+        yield
+        for leaf in unborn:
+            if leaf.grad is not None:
+                leaf.grad = leaf.grad.clone()
 
     def merge(self, factors: Mapping[Hashable, Number]) -> None:
         """Puts the weighted sum of the kept terms in `.grad`."""
         total: _Grads = {}
         while self.held:
             term, grads = self.held.popitem()
-            _multiply(grads.values(), factors.get(term, 0.0))
+            _multiply(list(grads.values()), factors.get(term, 0.0))
             _add(total, grads)
         self._put(total)
 
@@ -77,6 +117,7 @@ class Gradients:
         self._put(self._earlier)
 
     def _take(self) -> _Grads:
+        self.drop_unused()
         grads = {}
         for key, leaf in self.leaves.items():
             if leaf.grad is not None:
@@ -89,25 +130,34 @@ class Gradients:
 
 
 def _add(total: _Grads, grads: _Grads) -> None:
-    """In place, so that it cannot run out of memory halfway."""
+    """All or nothing: whatever allocates is done before anything is changed."""
+    # Only sums of two dense tensors are made in place without allocating.
+    sparse = [
+        k for k, grad in grads.items() if k in total and (grad.is_sparse or total[k].is_sparse)
+    ]
+    sums = outlasting_oom(lambda: {key: _sum(total[key], grads[key]) for key in sparse})
     for key, grad in grads.items():
-        if key not in total:
-            total[key] = grad
-        elif total[key].is_sparse and not grad.is_sparse:
-            total[key] = grad.add_(total[key])
+        if key in sums or key not in total:
+            total[key] = sums.get(key, grad)
         else:
             total[key].add_(grad)
 
 
-def _multiply(grads: Iterable[Tensor], factor: Number) -> None:
+def _sum(first: Tensor, second: Tensor) -> Tensor:
+    return second + first if first.is_sparse else first + second
+
+
+def _multiply(grads: list[Tensor], factor: Number) -> None:
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for grad in grads:
         dense = grad._values() if grad.is_sparse else local_part(grad)
         groups.setdefault((dense.device, dense.dtype), []).append(dense)
     for (device, dtype), group in groups.items():
-        if isinstance(factor, Tensor):
-            # The fused kernel wants the gradients' dtype, but half would round the factor.
-            exact = torch.promote_types(dtype, torch.float32)
-            torch._foreach_mul_(group, factor.to(device, exact))
-        else:
-            torch._foreach_mul_(group, factor)
+        torch._foreach_mul_(group, outlasting_oom(partial(_factor_for, factor, device, dtype)))
+
+
+def _factor_for(factor: Number, device: torch.device, dtype: torch.dtype) -> Any:
+    if not isinstance(factor, Tensor):
+        return factor
+    # The fused kernel wants the gradients' dtype, but half would round the factor.
+    return factor.to(device, torch.promote_types(dtype, torch.float32))

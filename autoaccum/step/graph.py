@@ -7,7 +7,7 @@ import copy
 import enum
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from autoaccum.step.numbers import Number, as_number, ratio
+from autoaccum.step.numbers import Number, as_number, beside, ratio, times
 
 
 class Kind(enum.Enum):
@@ -40,6 +40,7 @@ class Reduction:
     divisor_is_tensor: bool = False
     factor_is_tensor: bool = False
     one_class: bool = False
+    division: Any = None  # The last node that divides it.
 
     @property
     def is_builtin(self) -> bool:
@@ -74,7 +75,8 @@ def seed_for(root: GradientEdge | Tensor, value: Number) -> Tensor:
     like = root if isinstance(root, Tensor) else root.node._input_metadata[root.output_nr]
     dtype = torch.float64 if like.dtype is torch.float64 else torch.float32
     if type(value) is not float and isinstance(value, Tensor):
-        return value.to(like.device, dtype).reshape(like.shape)
+        seed = value.to(like.device, dtype)
+        return seed.reshape(like.shape) if like.shape else seed
     return torch.full(like.shape, value, dtype=dtype, device=like.device)
 
 
@@ -91,9 +93,17 @@ def backward(roots: list[Any], grads: list[Tensor], retain_graph: bool = False) 
 
 
 def reductions(
-    loss: Tensor, values: Mapping[Any, Number], samples: int, open_stacks: bool | None
+    loss: Tensor,
+    values: Mapping[Any, Number],
+    samples: int,
+    open_stacks: bool | None,
+    number: Callable[[Number], Number] = as_number,
 ) -> list[Reduction]:
     """Follows `loss` down through sums and constant factors to its terms, left to right."""
+
+    def constant(saved: Number) -> Number:
+        return number(beside(saved, loss.device)) if _is_real_tensor(saved) else float(saved)
+
     found = []
     todo = [Reduction("", GradientEdge(loss.grad_fn, loss.output_nr), 1.0, None, None)]  # type: ignore[arg-type]
     while todo:
@@ -101,24 +111,29 @@ def reductions(
         node: Any = term.edge.node
         name, below = _name(node), node.next_functions
         if term.value is None and node in values:
-            share = values[node] if term.divisor is None else ratio(values[node], term.divisor)
-            term.value = term.factor * share
+            own = number(values[node])
+            term.value = times(
+                term.factor, own if term.divisor is None else ratio(own, term.divisor)
+            )
         if name == "Div" and below[0][0] and (len(below) == 1 or not below[1][0]):
             other = node._saved_other
-            term.edge = GradientEdge(*below[0])
-            term.divisor = as_number(other) * (1.0 if term.divisor is None else term.divisor)
+            term.edge, term.division = GradientEdge(*below[0]), node
+            term.divisor = times(constant(other), 1.0 if term.divisor is None else term.divisor)
             term.divisor_is_tensor |= _is_real_tensor(other)
             todo.append(term)
         elif branches := _branches(node, name, below, samples, open_stacks):
             for edge, weight in reversed(branches):
                 branch = copy.copy(term)
-                branch.edge, branch.factor = GradientEdge(*edge), term.factor * as_number(weight)
+                branch.edge, branch.factor = (
+                    GradientEdge(*edge),
+                    times(term.factor, constant(weight)),
+                )
                 branch.factor_is_tensor |= _is_real_tensor(weight)
                 branch.value = term.value if len(branches) == 1 else None
                 todo.append(branch)
         else:
             term.name = name
-            _classify(term, node, below)
+            _classify(term, node, below, number)
             found.append(term)
     return found
 
@@ -169,7 +184,7 @@ def _smoothing(add: Any) -> tuple[Any, Any] | None:
     return None
 
 
-def _classify(term: Reduction, node: Any, below: Any) -> None:
+def _classify(term: Reduction, node: Any, below: Any, number: Callable[[Number], Number]) -> None:
     smoothing = _smoothing(node) if term.name == "Add" else None
     if smoothing:
         node, below, term.name = smoothing[0], smoothing[0].next_functions, _name(smoothing[0])
@@ -185,7 +200,7 @@ def _classify(term: Reduction, node: Any, below: Any) -> None:
         term.size = math.prod(shape)
         term.count = float(term.size)
         if term.name in _NLL:
-            term.count = as_number(node._saved_total_weight)
+            term.count = number(node._saved_total_weight)
             if reduction == 1 and node._saved_weight is not None:
                 _silence_when_empty(smoothing or (node,), term.count)
 
@@ -260,19 +275,23 @@ def follows_a_selection(term: Reduction) -> bool:
     return False
 
 
+def nodes_of(roots: list[Tensor | GradientEdge]) -> Iterator[Any]:
+    """Every node that a backward pass from `roots` would run."""
+    todo: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen: set[Any] = {None}
+    while todo:
+        if (node := todo.pop()) not in seen:
+            seen.add(node)
+            yield node
+            todo += [child for child, _ in node.next_functions]
+
+
 def leaves_of(root: Tensor) -> Iterator[Tensor]:
     """Every tensor whose `.grad` a backward pass from `root` would add to."""
     if root.is_leaf:
         yield root
-    todo = [root.grad_fn]
-    seen = {None, root.grad_fn}
-    while todo and (node := todo.pop()):
-        if below := node.next_functions:
-            for child, _ in below:
-                if child not in seen:
-                    seen.add(child)
-                    todo.append(child)
-        elif hasattr(node, "variable"):
+    for node in nodes_of([root]):
+        if not node.next_functions and hasattr(node, "variable"):
             yield node.variable
 
 

@@ -3,10 +3,13 @@
 import logging
 from typing import Any
 
+import torch
+
 from autoaccum.memory.oom import recognise
 from autoaccum.memory.planner import Planner
 from autoaccum.memory.policy import Plan
 from autoaccum.memory.probe import Cost, measure
+from autoaccum.memory.tracker import bytes_of
 from autoaccum.step.attempts import Again
 from autoaccum.step.batches import Batch
 from autoaccum.step.modes import uncompiled
@@ -23,7 +26,10 @@ class Job:
 
     def __init__(self, space: Workspace, planner: Planner) -> None:
         self.space, self.planner = space, planner
-        self.ahead = True  # Whether there is room to copy the next micro-batch early.
+        self.ahead = False  # Whether this attempt copies the next micro-batch early.
+
+    def begin(self) -> None:
+        """Comes first, and is undone by `roll_back`."""
 
     def run(self, batch: Batch | None, plan: Plan) -> None:
         """One attempt at one batch."""
@@ -33,8 +39,14 @@ class Job:
         """Uses the memory that one micro-batch of `run` would."""
         raise NotImplementedError
 
+    def after_trials(self) -> None:
+        """The probe is about to be rolled back."""
+
     def prepare(self, batch: Batch | None, plan: Plan, before: Snapshot) -> None:
         """Comes before each attempt."""
+
+    def conclude(self, batch: Batch | None, plan: Plan) -> None:
+        """Ends an attempt. Whatever `keep` would allocate is made here."""
 
     def keep(self) -> None:
         """The attempt succeeded on every rank."""
@@ -42,19 +54,29 @@ class Job:
     def discard(self) -> None:
         """The attempt failed on some rank."""
 
+    def make_room(self, last_resort: bool) -> bool:
+        """After an OOM, gives up memory of its own if that may let the same plan fit."""
+        return False
+
     def finish(self) -> Any:
         """All batches are done."""
 
     def roll_back(self) -> None:
         """The call is about to raise."""
 
-    def reserve(self) -> int:
+    def reserve(self, device: torch.device) -> int:
         """Bytes that will soon be needed beside the micro-batches."""
         return 0
 
-    def try_plan(self, batch: Batch | None, plan: Plan) -> None:
+    def start(self, batch: Batch | None, plan: Plan, is_first: bool) -> None:
+        """Begins an attempt."""
         self.space.running = 0
-        self.ahead &= batch is not None and plan.parts < batch.shape.units
+        self.ahead = is_first and batch is not None and self._can_copy_ahead(batch, plan)
+        if batch is not None:
+            self.planner.gauge.attempt(batch.shape, plan)
+
+    def try_plan(self, batch: Batch | None, plan: Plan, is_first: bool) -> None:
+        self.start(batch, plan, is_first)
         try:
             with self.space.recomputing(plan):
                 self.run(batch, plan)
@@ -69,6 +91,8 @@ class Job:
             raise
         if batch and plan.parts > 1:
             batch.require_unchanged(shared_only=True)
+        self.planner.gauge.stop()
+        self.conclude(batch, plan)
 
     def first_plan(self, batch: Batch | None, before: Snapshot) -> Plan:
         if batch is None or batch.borrowed:
@@ -77,27 +101,39 @@ class Job:
             batch.cut(self.planner.required_parts(batch.samples))  # Raises if a split is demanded.
             return Plan(1)
         if self.space.ranks.sharded:  # A trial on one rank would hang the others.
-            return self.planner.plan(batch.shape, self.reserve, None)
+            return self.planner.plan(batch.shape, self._reserve, None)
         return self.planner.plan(
-            batch.shape, self.reserve, lambda room: self._probe(batch, before, room)
+            batch.shape, self._reserve, lambda room: self._probe(batch, before, room)
         )
 
     def measure(self, batch: Batch, before: Snapshot, room: float = 0.0) -> Cost:
         """The cost of this job's micro-batches, from trials that are rolled back."""
         space = self.space
+        rooms = {space.device: room}
+        for card in space.cards[1:]:
+            rooms[card.device] = room and (card.usable() or 0) - self.reserve(card.device)
         try:
             with uncompiled():
                 cost = measure(
                     lambda samples: self.rehearse(space.piece(batch, slice(0, samples))),
                     batch.samples,
-                    space.device.type,
-                    room,
+                    rooms,
                 )
+            self.after_trials()
             # By samples, since a few whole BatchNorm groups may not fit.
             return [(fixed, per_sample * batch.group) for fixed, per_sample in cost]
         finally:
             self.discard()
             before.restore()
+
+    def _reserve(self) -> int:
+        return self.reserve(self.space.device)
+
+    def _can_copy_ahead(self, batch: Batch, plan: Plan) -> bool:
+        if not 1 < plan.parts < batch.shape.units or not batch.can_copy_ahead(self.space.device):
+            return False
+        part = bytes_of(batch.tensors) / plan.parts
+        return self.planner.has_room_for(part, batch.shape, plan, self._reserve)
 
     def _probe(self, batch: Batch, before: Snapshot, room: float) -> Cost | None:
         try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from autoaccum.step.numbers import Number, at_least, ratio, where
+from autoaccum.step.numbers import Number, as_floats, at_least, ratio, where
 from autoaccum.step.terms import PENALTY, Key, Term
 
 
@@ -68,12 +68,12 @@ class Ledger:
 
     def read_from_device(self) -> None:
         """Turns every figure into a float. The host waits for the device here."""
-        self.unsure = float(self.unsure)
-        tables: list[dict] = [self.totals, self.counts, self.constants, *self.rows]
-        for figures in tables:
-            for key, figure in figures.items():
-                if isinstance(figure, Tensor):
-                    figures[key] = figure.item()
+        tables: list[dict] = [vars(self), self.totals, self.counts, self.constants, *self.rows]
+        places = [
+            (t, key) for t in tables for key, figure in t.items() if isinstance(figure, Tensor)
+        ]
+        for (table, key), figure in zip(places, as_floats([t[k] for t, k in places]), strict=True):
+            table[key] = figure
 
     def divisor(self, key: Key) -> Number:
         """What the whole batch divides this term's total by."""
@@ -94,9 +94,10 @@ class Ledger:
             return False
         if not self.rows:
             return True
-        self.read_from_device()
         if all(count is None for count in self.counts.values()):
             return True
+        if any(isinstance(count, Tensor) for count in self.counts.values()):
+            self.read_from_device()
         if not all(count for row in self.rows for count in row.values()):
             return False
         if self.pieces == 1:

@@ -31,3 +31,11 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
     if "torch._dynamo" in sys.modules:
         return torch.compiler.set_stance("force_eager")
     return contextlib.nullcontext()
+
+
+def replays_cuda_graphs(device: torch.device) -> bool:
+    """Whether torch.compile has CUDA graphs there. Each run overwrites the last's results."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or device.type != "cuda":
+        return False
+    return trees.get_manager(device.index, create_if_none_exists=False) is not None

@@ -1,4 +1,4 @@
-"""Arithmetic on counts that are floats on the CPU and tensors elsewhere.
+"""Arithmetic on counts, which are floats where shapes tell them and tensors otherwise.
 
 Reading a GPU's tensor as a float would make the host wait for it at every micro-batch.
 """
@@ -16,11 +16,36 @@ def _widest(tensor: Tensor) -> torch.dtype:
 
 
 def as_number(value: Number) -> Number:
+    """A copy that is precise enough to add up."""
     if not isinstance(value, Tensor):
         return float(value)
-    if value.is_cpu:
-        return float(value.item())
-    return value.detach().reshape(()).to(_widest(value), copy=True)
+    return as_is(value).to(_widest(value), copy=True)  # type: ignore[union-attr]
+
+
+def as_is(value: Number) -> Number:
+    """Costs no kernel, for a number that is used at once."""
+    if not isinstance(value, Tensor):
+        return float(value)
+    value = value.detach() if value.requires_grad else value
+    return value.reshape(()) if value.ndim else value
+
+
+def beside(value: Number, device: torch.device) -> Number:
+    """A float in place of a tensor on the host, which a GPU would have to wait for."""
+    on_host = isinstance(value, Tensor) and value.is_cpu and device.type != "cpu"
+    return float(value) if on_host else value
+
+
+def as_floats(tensors: list[Tensor]) -> list[float]:
+    """Makes the host wait for the device once, however many there are."""
+    if not tensors:
+        return []
+    device, dtype = tensors[0].device, _widest(tensors[0])
+    return torch.stack([tensor.to(device, dtype) for tensor in tensors]).tolist()
+
+
+def times(first: Number, second: Number) -> Number:
+    return second if _is_exactly(first, 1) else first if _is_exactly(second, 1) else first * second
 
 
 def where(condition: bool | Tensor, value: Number, otherwise: Number) -> Number:
@@ -50,9 +75,27 @@ def finite_or_zero(value: Number) -> Number:
 
 def is_zero(value: Number) -> bool:
     """True only where that is known without waiting for the device."""
-    return not isinstance(value, Tensor) and value == 0
+    return _is_exactly(value, 0)
 
 
 def is_one(value: Number) -> bool:
     """True only where that is known without waiting for the device."""
     return not isinstance(value, Tensor) and abs(value - 1) < 1e-15
+
+
+def _is_exactly(value: Number, expected: int) -> bool:
+    return not isinstance(value, Tensor) and value == expected
+
+
+class Arriving:
+    """A number on its way to the host, which goes on meanwhile."""
+
+    def __init__(self, value: Tensor) -> None:
+        self._value = value.to("cpu", non_blocking=value.is_cuda)
+        self._copied = (
+            torch.cuda.current_stream(value.device).record_event() if value.is_cuda else None
+        )
+
+    def read(self) -> float | None:
+        """None while the device has not got that far."""
+        return float(self._value) if self._copied is None or self._copied.query() else None

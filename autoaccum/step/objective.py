@@ -12,14 +12,12 @@ from autoaccum.step import graph, terms
 from autoaccum.step.attempts import Again
 from autoaccum.step.containers import detached, map_tensors
 from autoaccum.step.ledger import Ledger
-from autoaccum.step.numbers import Number
+from autoaccum.step.numbers import Arriving
 from autoaccum.step.recording import Recorder, graph_without_activations
 from autoaccum.step.terms import Returned, Rule, Term
 from autoaccum.step.workspace import Piece, Workspace
 
 ComputeLoss = Callable[[Any, Any], Any]
-
-_READ_EVERY = 50  # Steps between looks at a flag on the device, which make the host wait.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +89,10 @@ class Objective:
         self.plain_graph_sizes: set[int] = set()  # Graphs whose leaves were all in the model.
         self._several_terms = True
         self._needs_activations = False
-        self._unsure: Number = 0.0
-        self._unread_steps = 0
+        self.records_unsplit = False  # Whether an unsplit step needs each term's own value.
+        self.offloads_outputs = False  # Whether the extra outputs have crowded the device.
+        self.gradient_dtypes: dict[int, torch.dtype] = {}  # Of the parameters that last had one.
+        self._unsure: list[Arriving] = []
         self.dtypes_seen: set[torch.dtype | None] = set()
 
     def ledger(self) -> Ledger:
@@ -143,11 +143,16 @@ class Objective:
 
     def find_doubt(self, ledger: Ledger) -> str | None:
         """Why a finished step that had several parts may not be exact."""
-        self._unsure, self._unread_steps = self._unsure + ledger.unsure, self._unread_steps + 1
-        if not isinstance(self._unsure, Tensor) or self._unread_steps >= _READ_EVERY:
-            self._unsure, self._unread_steps = float(self._unsure), 0
-            if self._unsure:
-                return "it divides a sum by a number that may be a clamped count of 0"
+        unsure = ledger.unsure
+        if isinstance(unsure, Tensor):
+            if not unsure.is_meta:
+                self._unsure.append(Arriving(unsure))
+            unsure = 0.0
+        while self._unsure and (arrived := self._unsure[0].read()) is not None:
+            unsure += arrived
+            del self._unsure[0]
+        if unsure:
+            return "it divides a sum by a number that may be a clamped count of 0"
         return self.rule.doubt or ledger.find_doubt()
 
     @contextlib.contextmanager

@@ -1,12 +1,15 @@
 """How a model is spread over ranks: not at all, replicated by DDP, or sharded by FSDP2."""
 
 import contextlib
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from autoaccum.memory.base import Memory
+from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.policy import Plan
 from autoaccum.step.batchnorm import wrapped_forward
 from autoaccum.step.modes import with_gradients
@@ -19,6 +22,7 @@ class Ranks:
     """One process with the whole model."""
 
     sharded = False  # Whether a forward or backward pass needs all the ranks at once.
+    memory: Memory  # Of this rank's device, once the workspace has found it.
 
     def __init__(self, model: nn.Module, peers: Solo) -> None:
         self.model = model  # What `compute_loss` is given.
@@ -77,7 +81,7 @@ class Replicated(Ranks):
         if self._ddp.gradient_as_bucket_view:
             for parameter in self._trained:
                 if parameter.grad is not None:
-                    parameter.grad = parameter.grad.clone()
+                    parameter.grad = outlasting_oom(parameter.grad.clone)
 
     def reduce(self, leaves: list[Tensor]) -> None:
         trained = _trained_by(self._ddp)
@@ -87,7 +91,8 @@ class Replicated(Ranks):
         require_shared([p for p in leaves if isinstance(p, nn.Parameter)], trained)
         unused = {index for index, p in enumerate(trained) if p.grad is None}
         for parameter in (trained[index] for index in unused):
-            parameter.grad = self._zeros_for(parameter)
+            parameter.grad = outlasting_oom(partial(self._zeros_for, parameter))
+        self.memory.leave_room()
         if self.peers.vote(len(unused), place=-len(trained))[0]:
             unused = set.intersection(*self.peers.gather(unused))
         try:

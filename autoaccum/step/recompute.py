@@ -3,15 +3,17 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from autoaccum.step.batchnorm import wrapped_forward
+from autoaccum.step.modes import uncompiled
 from autoaccum.step.snapshot import Snapshot, modules_of
+
+TakeSnapshot = Callable[[list[nn.Module]], Snapshot]
 
 
 def repeated_blocks(module: nn.Module) -> list[nn.Module]:
@@ -31,14 +33,15 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def recomputing(model: nn.Module, devices: Sequence[torch.device]) -> Iterator[None]:
+def recomputing(model: nn.Module, snapshot: TakeSnapshot) -> Iterator[None]:
     # A key-value cache would be appended to twice.
     configs = [getattr(module, "config", None) for module in modules_of(model)]
     cached: list[Any] = [c for c in configs if getattr(c, "use_cache", False) is True]
     try:
         for config in cached:
             config.use_cache = False
-        with wrapped_forward(repeated_blocks(model), functools.partial(_checkpointed, devices)):
+        blocks, wrapper = repeated_blocks(model), functools.partial(_checkpointed, snapshot)
+        with uncompiled(), wrapped_forward(blocks, wrapper):  # Snapshots cannot be traced.
             yield
     finally:
         for config in cached:
@@ -46,21 +49,22 @@ def recomputing(model: nn.Module, devices: Sequence[torch.device]) -> Iterator[N
 
 
 def _checkpointed(
-    devices: Sequence[torch.device],
+    snapshot: TakeSnapshot,
     block: nn.Module,
     forward: Callable[..., Any],
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    modules = modules_of(block)
-    before = Snapshot(modules, devices)
+    before = snapshot(modules_of(block))
     first = True
 
     def run(*inputs: Any) -> Any:
         nonlocal first
         if first:
             first = False
-            return forward(*inputs, **kwargs)
+            outputs = forward(*inputs, **kwargs)
+            before.buffers.review()
+            return outputs
         # The second run must find what the first found, and change nothing.
         with before.revisited():
             return forward(*inputs, **kwargs)

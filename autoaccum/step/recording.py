@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from autoaccum.step.numbers import Number, as_number
+_IN_PLACE = {
+    *(Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_, Tensor.neg_),
+    *(Tensor.__iadd__, Tensor.__isub__, Tensor.__imul__, Tensor.__itruediv__),
+}
 
 
 def graph_without_activations() -> contextlib.AbstractContextManager[Any]:
@@ -28,15 +31,19 @@ class Recorder(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.values: dict[Any, Number] = {}
+        self.values: dict[Any, Tensor] = {}
         self.dtypes: set[torch.dtype] = set()  # A model may autocast inside its own forward.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        if func in _IN_PLACE and (node := getattr(args[0], "grad_fn", None)) in self.values:
+            self.values[node] = self.values[node].clone()  # As in `loss += other`.
         result = func(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or not isinstance(result, Tensor):
+        if not isinstance(result, Tensor):
             return result
         if result.grad_fn is not None:
             self.dtypes.add(result.dtype)
             if result.numel() == 1:
-                self.values[result.grad_fn] = as_number(result)
+                self.values[result.grad_fn] = result.detach()
         return result

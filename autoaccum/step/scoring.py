@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autoaccum.errors import SplitWarning
+from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.planner import Planner
 from autoaccum.memory.policy import Plan
 from autoaccum.memory.tracker import uncounted
@@ -18,6 +19,7 @@ from autoaccum.step.batchnorm import uses_batch_statistics
 from autoaccum.step.containers import on_host
 from autoaccum.step.job import Job
 from autoaccum.step.ledger import Ledger
+from autoaccum.step.numbers import Number
 from autoaccum.step.objective import Objective
 from autoaccum.step.outputs import Outputs
 from autoaccum.step.snapshot import Snapshot
@@ -31,6 +33,8 @@ _NO_BATCHES = Ledger({})  # Never written to.
 
 
 class Scoring(Job):
+    loss: Tensor  # Of all batches, once finished.
+
     def __init__(self, objective: Objective, planner: Planner, stream: bool) -> None:
         super().__init__(objective.space, planner)
         self.objective = objective
@@ -54,27 +58,37 @@ class Scoring(Job):
             self.objective.require_tried(total)
         return total
 
-    def keep(self) -> None:
+    def conclude(self, batch: Batch | None, plan: Plan) -> None:
         self.pending.rows.clear()  # They would grow with a stream.
+        if self.ledger.pieces:
+            self._total = self.objective.ledger()
+            self._total.absorb(self.pending)
+            self._total.absorb(self.ledger)
+        else:
+            self._total = self.pending
+
+    def keep(self) -> None:
         if self.pending.pieces:
             self.objective.note(self.pending)
-        if self.ledger.pieces:
-            self.pending.absorb(self.ledger)
-        self.ledger = self.pending
+        self.ledger = self._total
 
-    def loss(self) -> Tensor:
-        loss, dtype = self.ledger.loss(), self.objective.dtype
-        dtype = torch.promote_types(dtype, torch.float32)  # bf16 would hide slow progress.
-        if isinstance(loss, Tensor):
-            return loss.to(dtype)
-        with uncounted():  # The history keeps it.
-            return torch.full((), loss, dtype=dtype, device=self.space.device)
+    def final_loss(self) -> Number:
+        return self.ledger.loss()
 
     def finish(self) -> Any:
-        for topic, text in self._doubts() if self.ledger.pieces > 1 else ():
+        self.loss = outlasting_oom(self._loss_to_report)
+        doubts = outlasting_oom(lambda: list(self._doubts())) if self.ledger.pieces > 1 else ()
+        for topic, text in doubts:
             if topic not in self.space.warned:
                 warnings.warn(text, SplitWarning, stacklevel=_depth_of_user_code())
                 self.space.warned.add(topic)
+
+    def _loss_to_report(self) -> Tensor:
+        loss, dtype = self.final_loss(), self.objective.dtype
+        dtype = torch.promote_types(dtype, torch.float32)  # bf16 would hide slow progress.
+        if isinstance(loss, Tensor):
+            return loss.to(dtype)
+        return torch.full((), loss, dtype=dtype, device=self.space.device)
 
     def _doubts(self) -> Iterator[tuple[str, str]]:
         """Each way in which the result may differ from the unsplit one: its topic and its text."""

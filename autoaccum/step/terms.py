@@ -10,7 +10,16 @@ from torch.autograd.graph import GradientEdge
 from autoaccum.reports import Loss
 from autoaccum.step import graph
 from autoaccum.step.graph import Kind, Reduction
-from autoaccum.step.numbers import Number, as_number, finite_or_zero, is_zero, ratio, where
+from autoaccum.step.numbers import (
+    Number,
+    as_number,
+    beside,
+    finite_or_zero,
+    is_zero,
+    ratio,
+    times,
+    where,
+)
 
 Key = tuple[str, int]  # A kind of node, and which of that kind it is.
 Returned = Tensor | list[Loss]
@@ -151,13 +160,15 @@ def read(loss: Returned, samples: int, rule: Rule, values: Mapping[Any, Number])
 
 def _declared(index: int, loss: Loss) -> Term:
     roots: Any = [(loss.total, 1.0)] if loss.total.requires_grad else []
-    return Term(("Loss", index), as_number(loss.total), as_number(loss.count), roots)
+    count = as_number(beside(loss.count, loss.total.device))
+    return Term(("Loss", index), as_number(loss.total), count, roots)
 
 
 def _opaque(loss: Tensor, value: Number, samples: int, reduction: str | None) -> Term:
     weight = 1.0 if reduction == "sum" else float(samples)
     roots: Any = [(loss, weight)] if loss.requires_grad else []
     term = Term(("whole", 0), value * weight, None if reduction == "sum" else weight, roots)
+    # A plain 0 stands in for an empty micro-batch. Whoever chose it has waited for the device.
     if reduction is None and value != 0:
         term.doubt = "it has no autograd graph to show what it is a mean of"
     return term
@@ -170,7 +181,7 @@ def _share_out(value: Number, reductions: list[Reduction]) -> None:
     others = sum(finite_or_zero(r.value) for r in reductions if r.value is not None)
     for reduction in unrecorded:
         reduction.value = 0.0
-    rest = value - others
+    rest = value if is_zero(others) else value - others
     heir.value = rest if unrecorded else heir.value + finite_or_zero(rest)  # type: ignore[operator]
 
 
@@ -210,9 +221,9 @@ def _term(key: Key, reduction: Reduction, samples: int, rule: Rule) -> Term:
 
 def _mean(key: Key, reduction: Reduction, value: Number, slope: Number) -> Term:
     count = reduction.count
-    term = Term(key, 0.0, count, [(reduction.edge, slope * count)], reduction.size)
+    term = Term(key, 0.0, count, [(reduction.edge, times(slope, count))], reduction.size)
     if reduction.divisor_is_tensor:  # As in `(x * mask).mean() / mask.mean()`.
-        term.roots, term.divided = [(reduction.edge, reduction.factor * count)], True
+        term.roots, term.divided = [(reduction.edge, times(reduction.factor, count))], True
         term.count = count = count * reduction.divisor  # type: ignore[operator]
     term.total = where(count == 0, 0.0, value * count)
     if reduction.one_class:

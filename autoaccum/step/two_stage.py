@@ -140,7 +140,9 @@ class TwoStageTraining(_Stages, Training):
         for tensor, _ in pairs:
             self.gradients.adopt(graph.leaves_of(tensor))
         if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            roots, seeds = zip(*pairs, strict=True)
+            with self.backward_pass(list(roots)):
+                torch.autograd.backward(roots, seeds)
 
     def finish(self) -> Any:
         super().finish()

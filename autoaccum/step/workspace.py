@@ -2,18 +2,20 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autoaccum.memory.devices import memory_of, resident_tensors
-from autoaccum.memory.planner import is_count
 from autoaccum.memory.policy import Plan
+from autoaccum.memory.setting import is_count
 from autoaccum.memory.sizes import Size
 from autoaccum.memory.tracker import uncounted
 from autoaccum.step.batches import Batch, SplitBatch
 from autoaccum.step.batchnorm import GroupedBatchNorm
+from autoaccum.step.buffers import Changes
 from autoaccum.step.containers import on_host
 from autoaccum.step.layout import Layout
 from autoaccum.step.peers import Solo
@@ -32,7 +34,8 @@ def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, Iterable) else [value]
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     data: Any
     samples: int
     real: bool = True  # False if it runs only to keep step with the other ranks.
@@ -61,6 +64,7 @@ class Workspace:
         self.batchnorm = batchnorm_group and GroupedBatchNorm(batchnorm_group, lambda: self.running)
         self.autocast_dtype = PRECISIONS[precision]
         self.warned: set[str] = set()
+        self.buffer_changes = Changes()
         self._memory_limit = memory_limit
         self._layout, self._split_batch = Layout(), split_batch
         self.device: torch.device
@@ -75,8 +79,8 @@ class Workspace:
             self._settle_on(device)
         return has_moved
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.modules, self.devices)
+    def snapshot(self, modules: list[nn.Module] | None = None) -> Snapshot:
+        return Snapshot(modules or self.modules, self.devices, self.buffer_changes)
 
     def limited(self) -> contextlib.AbstractContextManager[object]:
         if self.memory.limit is None:
@@ -92,7 +96,7 @@ class Workspace:
         return self.batchnorm.applied(self.modules) if self.batchnorm else _NOTHING
 
     def recomputing(self, plan: Plan) -> contextlib.AbstractContextManager[None]:
-        return recomputing(self.model, self.devices) if plan.recompute else _NOTHING
+        return recomputing(self.model, self.snapshot) if plan.recompute else _NOTHING
 
     def batch(self, data: Any, grouped: bool = True) -> Batch:
         return Batch(data, self._layout, self._split_batch, self.group if grouped else 1)
@@ -139,14 +143,18 @@ class Workspace:
         early = batch.copied_ahead(cuts, self.device) if ahead and len(cuts) > 1 else None
         for rows in cuts:
             self.running = samples = rows.stop - rows.start
-            yield Piece(
+            piece = Piece(
                 next(early) if early else batch.piece(rows, self.device, duplicate), samples
             )
+            yield piece
+            piece.data = None  # Or the caller's loop would hold it beside the next.
         if self.ranks.sharded and plan.parts > len(cuts):
             before = self.snapshot()
             for _ in range(plan.parts - len(cuts)):
                 rows = cuts[-1] if cuts else slice(0, batch.samples)
-                yield self.piece(batch, rows)._replace(real=False)
+                piece = self.piece(batch, rows)
+                piece.real = False
+                yield piece
             before.restore()
 
     def _lend(self, batch: Batch | None) -> Batch:
@@ -176,5 +184,7 @@ class Workspace:
             )
         self.device = device
         self.devices = list(dict.fromkeys(tensor.device for tensor in tensors))
-        self.memory = memory_of(device, self._memory_limit)
+        self.memory = self.ranks.memory = memory_of(device, self._memory_limit)
+        others = (other for other in self.devices if other.type == device.type and other != device)
+        self.cards = [self.memory, *map(memory_of, others)]  # Of a model that spans several.
         self.running = 0  # The samples in the latest micro-batch.

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from autoaccum.memory.planner import is_count
+from autoaccum.memory.setting import is_count
 from autoaccum.reports import StepReport
 from autoaccum.training.metrics import Watch
 

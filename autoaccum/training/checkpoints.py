@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from autoaccum.memory.planner import is_count
+from autoaccum.memory.setting import is_count
 from autoaccum.training import storage
 from autoaccum.training.duration import Duration
 from autoaccum.training.folder import BEST

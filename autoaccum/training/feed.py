@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from autoaccum.memory.planner import is_count
 from autoaccum.memory.policy import ceil_div
+from autoaccum.memory.setting import is_count
 from autoaccum.step.snapshot import RandomState
 from autoaccum.step.workspace import Workspace
 from autoaccum.training.interrupts import Interrupts

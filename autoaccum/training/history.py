@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from autoaccum.memory.tracker import uncounted
 from autoaccum.reports import StepReport
 
 _MOST_ON_DEVICE = 64
@@ -25,9 +26,6 @@ class Record:
     def add(self, report: StepReport) -> None:
         if report.outputs is not None:
             report = dataclasses.replace(report, outputs=None)
-        if report.loss.is_cpu and not self._on_device:
-            self._steps.append(report)
-            return
         # Losses leave the device many at a time, since the host has to wait for each transfer.
         self._on_device.append(report)
         if len(self._on_device) >= _MOST_ON_DEVICE:
@@ -39,7 +37,8 @@ class Record:
 
     def _fetch(self) -> None:
         if reports := self._on_device:
-            losses = torch.stack([r.loss.to(reports[0].loss.device) for r in reports]).cpu()
+            with uncounted():
+                losses = torch.stack([r.loss.to(reports[0].loss.device) for r in reports]).cpu()
             pairs = zip(reports, losses, strict=True)
             self._steps += [dataclasses.replace(report, loss=loss) for report, loss in pairs]
             self._on_device = []

@@ -34,6 +34,7 @@ class Loop:
         with self._peers.sharing_errors(), contextlib.ExitStack() as cleanup:
             self._begin(resume)
             cleanup.enter_context(self._interrupts)
+            cleanup.callback(lambda: self._run.space.memory.restore_settings())
             self._start_listeners(trainer, cleanup)
             try:
                 with self._peers.sharing_errors():

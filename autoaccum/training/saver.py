@@ -41,7 +41,7 @@ class Saver:
 
     def save(self) -> None:
         if self._moment() != self._saved_at:
-            self._folder.write(self._run.state_dict(), self._run.clock.step)
+            self._folder.write(self._state(), self._run.clock.step)
             self._saved_at = self._moment()
 
     def save_if_best(self, results: dict[str, Any]) -> None:
@@ -49,8 +49,13 @@ class Saver:
             return
         score = self.watch.score(results)
         if self._run.space.peers.vote(score < self._best_score)[0]:
-            self._folder.write_best(self._run.state_dict() | {"best": {str(self.watch): score}})
+            self._folder.write_best(self._state() | {"best": {str(self.watch): score}})
             self._best_score = score
+
+    def _state(self) -> dict[str, Any]:
+        if self._run.space.ranks.sharded:  # Shards are saved through collectives of other kinds.
+            self._run.space.memory.leave_room(always=True)
+        return self._run.state_dict()
 
     def _score_of(self, best: dict[str, Any] | None) -> float:
         return (best or {}).get("best", {}).get(str(self.watch), math.inf)

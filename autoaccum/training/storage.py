@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import pickle
+import re
 import shutil
 import uuid
 import zipfile
@@ -69,10 +70,20 @@ def write(path: Path, state: dict[str, Any], peers: Solo) -> None:
         if getattr(error, "known_to_all_ranks", False):
             raise
         partial.unlink(missing_ok=True)
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise OSError(
-            f"Could not write the checkpoint {path}: {error.__context__ or error}. Earlier "
-            "checkpoints are intact. Make room on the disk, then use `fit(resume=True)`."
+            f"Could not write the checkpoint {path}: {cause}. Earlier checkpoints are intact. "
+            f"{_cure_for(cause)}, then use `fit(resume=True)`."
         ) from error
+
+
+def _cure_for(error: BaseException) -> str:
+    text = str(error)  # Another rank's error arrives as text.
+    if re.search("out of memory|Failed to CUDA calloc", text) or recognise(error):
+        return "Memory ran out, not the disk: leave some free with `memory_limit=0.9`"
+    if type(error).__name__.startswith("Dist") or re.search("NCCL|/gloo/", text):
+        return "The ranks could not communicate: NCCL_DEBUG=WARN shows why. Put that right"
+    return "Make room on the disk"
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autoaccum.accumulator import Accumulator
-from autoaccum.memory.planner import Auto
+from autoaccum.memory.setting import Auto
 from autoaccum.step.objective import ComputeLoss
 from autoaccum.step.workspace import as_list
 from autoaccum.training import arguments, launch

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autoaccum.memory.devices import resident_tensors
 from autoaccum.memory.oom import recognise, release_frames
-from autoaccum.memory.probe import missing_state_bytes, step_temporary_bytes
+from autoaccum.memory.optimizers import missing_state_bytes, step_temporary_bytes
 from autoaccum.memory.sizes import format_size
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.step.workspace import Workspace
@@ -110,7 +110,7 @@ class Update:
             )
 
     def _step(self) -> bool:
-        """Whether the step was taken."""
+        """Whether the step was taken, if a scheduler needs to know."""
         if self.scaler is not None and self.scaler.is_enabled():
             return self._scaled_step(self.scaler)
         self._clip()
@@ -133,11 +133,13 @@ class Update:
                 scaler.update()
                 return False
         self._clip()
-        scale = scaler.get_scale()
+        one = torch.ones((), device=parameters_of(active[0])[0].device) if self._per_step else None
+        before = 0.0 if one is None else scaler.scale(one)
         for optimizer in active:
             scaler.step(optimizer)
         scaler.update()
-        return scaler.get_scale() >= scale  # It shrinks exactly when a step is skipped.
+        # The scale shrinks exactly when a step is skipped. Reading that makes the host wait.
+        return one is None or bool(scaler.scale(one) >= before)
 
     def _clip(self) -> None:
         if self._clip_grad_norm is not None:

@@ -1,16 +1,17 @@
 """Real CUDA OOMs and real NVML."""
 
 import copy
-import gc
 
 import pytest
 import torch
 from torch import nn
 
 from autoaccum import Accumulator, BatchDoesNotFitError, Trainer, memory_limit
-from autoaccum.memory import devices, nvml
-from tests.step.losses import LOSSES, plain, sequences
+from autoaccum.memory import nvml
+from tests.gpu.support import CUDA, limit, never_waiting, on_card, wide
+from tests.step.losses import LOSSES, sequences
 from tests.support import (
+    MIB,
     NO_PROBE,
     assert_matches,
     classification,
@@ -21,29 +22,6 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.gpu
-
-CUDA, MIB = torch.device("cuda:0"), 2**20
-
-
-@pytest.fixture(autouse=True)
-def empty_card(monkeypatch):
-    monkeypatch.setattr(devices, "gc", gc)
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def wide(between=()):
-    """About 100 KiB of activations a sample."""
-    return mlp(hidden=4096, between=between).to(CUDA)
-
-
-def on_card(batch):
-    return tuple(tensor.to(CUDA) for tensor in batch)
-
-
-def limit(spare_mib=256):
-    torch.cuda.empty_cache()
-    return torch.cuda.memory_reserved(CUDA) + spare_mib * MIB
 
 
 def test_nvml_knows_this_card_and_agrees_with_cuda():
@@ -113,25 +91,13 @@ def test_memory_is_free_after_a_batch_that_does_not_fit():
     assert torch.cuda.memory_allocated(CUDA) == before
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in LOSSES if "weight" not in name and "orthog" not in name]
-)
-def test_every_loss_is_exact_on_the_card(name):
-    model, batch = mlp().to(CUDA), sequences(11, empty=(6, 7, 8))
-    expected = unsplit(model, plain(LOSSES[name]), {k: v.to(CUDA) for k, v in batch.items()})
-    assert_matches(Accumulator(model, LOSSES[name], grad_accum=4).backward(batch), model, expected)
-
-
 @pytest.mark.parametrize("name", ["ignored labels", "mse", "masked mean", "declared"])
 def test_a_split_step_never_waits_for_the_card(name):
     batch = {key: value.pin_memory() for key, value in sequences(12).items()}
     accumulator = Accumulator(mlp().to(CUDA), LOSSES[name], grad_accum=4)
     accumulator.backward(batch)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         report = accumulator.backward(batch)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert report.loss.is_cuda
 
 

@@ -4,9 +4,11 @@ import copy
 
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.data import DataLoader, TensorDataset
 
 from autoaccum import Accumulator, Checkpoints, Trainer
+from tests import emulator
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import (
     Tagger,
@@ -20,7 +22,7 @@ from tests.distributed.support import (
     spread,
     text,
 )
-from tests.support import NO_PROBE, cross_entropy, unsplit
+from tests.support import MIB, NO_PROBE, classification, cross_entropy, mlp, unsplit
 
 pytestmark = pytest.mark.gpu
 
@@ -108,3 +110,19 @@ def test_a_resumed_trainer_ends_with_one_processs_weights(rank, size, kind, tmp_
     assert trainer.device == torch.device("cuda", rank)
     batches = [on_card(batch) for batch in DataLoader(data, 5)]
     assert_same_weights(model, plain_training(copy.deepcopy(plain), batches, epochs=2, clip=0.1))
+
+
+@pytest.mark.emulated
+@on_ranks(2, backend="nccl")
+def test_a_retried_backward_leaves_the_driver_room_for_nccl(rank, size):
+    def note_free(state, bucket):
+        free.append(torch.cuda.mem_get_info()[0])
+        return default_hooks.allreduce_hook(None, bucket)
+
+    model, free = spread(mlp(hidden=4096).cuda(), "ddp"), []
+    model.register_comm_hook(None, note_free)
+    taken = torch.cuda.mem_get_info()[0] / MIB - 400
+    with emulator.memory_only(), emulator.other_process(taken, rank):
+        accumulator = Accumulator(model, grad_accum=NO_PROBE, reduction="mean")
+        assert accumulator.backward(classification(7000)).retries
+    assert min(free) > 300 * MIB

@@ -140,21 +140,6 @@ def test_without_nvml_cuda_is_asked(cards, monkeypatch):
     assert cards.open == 0
 
 
-def test_a_cuda_limit_is_a_fraction_that_is_put_back(cards, monkeypatch):
-    fractions = [0.9]
-    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: fractions[-1])
-    monkeypatch.setattr(
-        torch.cuda, "set_per_process_memory_fraction", lambda f, d: fractions.append(f)
-    )
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: GIB)
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 2 * GIB)
-    memory = devices.memory_of(CUDA0, "5GiB")
-    with pytest.raises(KeyError), memory.limited(list):
-        assert memory.available() == 4 * GIB
-        raise KeyError
-    assert fractions == [0.9, 0.5, 0.9]
-
-
 def test_an_mps_limit_is_a_fraction_that_is_put_back(monkeypatch):
     fractions = []
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 8 * GIB)

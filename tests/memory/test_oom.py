@@ -48,6 +48,14 @@ RETRIED = [
     RuntimeError("GET was unable to find an engine to execute this computation"),
     RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if ..."),
     RuntimeError("could not create a primitive"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"),
+    RuntimeError("integer out of range"),
+    RuntimeError("value cannot be converted to type int32_t without overflow"),
+    RuntimeError(
+        "Efficient attention backward cannot handle dropout when the batch size exceeds ("
+    ),
+    RuntimeError("Expected output.numel() <= std::numeric_limits<int32_t>::max() to be true"),
+    torch.AcceleratorError("CUDA error: invalid configuration argument"),
 ]
 RAISED = [
     torch.AcceleratorError("CUDA error: device-side assert triggered"),
@@ -59,6 +67,7 @@ RAISED = [
     RuntimeError("UR_RESULT_ERROR_OUT_OF_RESOURCES"),
     OOM("Caught OutOfMemoryError in DataLoader worker process 0."),
     RuntimeError("could not create a primitive descriptor for the convolution"),
+    RuntimeError("value cannot be converted to type c10::Half without overflow"),
     RuntimeError("mat1 and mat2 shapes cannot be multiplied"),
     ValueError("the label 'CUDA out of memory.' is unknown"),
     BatchDoesNotFitError("from an Accumulator inside this one"),

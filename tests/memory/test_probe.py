@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from autoaccum import Accumulator, Auto, memory_limit
+from autoaccum import Accumulator, Auto, estimate_memory, memory_limit
 from autoaccum.memory import devices
-from autoaccum.memory.probe import missing_state_bytes
+from autoaccum.memory.optimizers import missing_state_bytes
 from autoaccum.memory.tracker import bytes_of
 from tests.support import Toy, classification, fail_in, mlp, numbers, toy_loss
 
@@ -127,3 +127,84 @@ def test_thrashing_changes_the_next_split_and_repeats_no_step(monkeypatch):
     reports = [accumulator.backward(numbers(1, 16)) for _ in range(6)]
     assert [report.grad_accum for report in reports] == [1, 1, 1, 2, 2, 2]
     assert sum(sizes) == 6 * 16
+
+
+def test_flushes_that_follow_other_codes_are_no_thrashing(monkeypatch):
+    flushes = [0]
+    monkeypatch.setattr(devices.CpuMemory, "usage", lambda self: devices.Usage(None, flushes[0]))
+
+    def loss(model, x):
+        flushes[0] += 1
+        return toy_loss(model, x)
+
+    accumulator = Accumulator(Toy(), loss, grad_accum=Auto(probe=False), reduction="mean")
+    for _ in range(8):
+        assert accumulator.backward(numbers(1, 16)).grad_accum == 1
+        flushes[0] += 1
+
+
+class Hoarder(torch.optim.Optimizer):
+    def __init__(self, parameters, copies):
+        super().__init__(parameters, {"copies": copies})
+
+    def step(self):
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if group["copies"] and not self.state[parameter]:
+                    self.state[parameter]["hoard"] = parameter.new_zeros(
+                        group["copies"], *parameter.shape
+                    )
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As Accelerate's."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.step = optimizer, optimizer.step
+        self.state, self.param_groups = optimizer.state, optimizer.param_groups
+
+
+def heavy_run(make_optimizer):
+    """2 MiB of weights under a limit of 11."""
+    model, batch = mlp(hidden=512, between=[nn.Linear(512, 512)]), classification(350)
+    optimizer, reports = make_optimizer(model.parameters()), []
+    accumulator = Accumulator(model, memory_limit="11MiB", optimizers=optimizer)
+    for _ in range(3):
+        model.zero_grad()
+        reports.append(accumulator.backward(batch))
+        optimizer.step()
+    return [(report.grad_accum, report.retries) for report in reports]
+
+
+@pytest.mark.parametrize(
+    "make_optimizer", [lambda p: Wrapper(torch.optim.SGD(p)), lambda p: Hoarder(p, copies=0)]
+)
+def test_an_optimizer_without_state_is_charged_none(make_optimizer):
+    assert heavy_run(make_optimizer) == [(1, 0)] * 3
+    assert heavy_run(lambda p: Wrapper(torch.optim.Adam(p)))[0][0] > 1
+
+
+def test_an_unknown_optimizers_state_is_seen_as_soon_as_it_exists():
+    first, second, third = heavy_run(lambda p: Hoarder(p, copies=2))
+    assert first == (1, 0)
+    assert second == third and second[0] > 1 and not second[1]
+
+
+@pytest.mark.parametrize("copies", [0, 3])
+def test_the_estimate_measures_an_unknown_optimizer(copies):
+    model = mlp()
+    optimizer = Hoarder(model.parameters(), copies)
+    estimate = estimate_memory(model, classification(4), optimizer)
+    assert estimate.optimizer_state == copies * estimate.weights
+    assert not optimizer.state
+
+
+def test_a_near_miss_of_the_probe_costs_a_little_and_not_half():
+    model, batch = mlp(hidden=512), classification(1000)
+    probed = Accumulator(model, memory_limit="1MiB").backward(batch).grad_accum
+    fail_in(model[0], lambda rows: rows >= 1000 // probed)
+    model.zero_grad()
+    accumulator = Accumulator(model, memory_limit="1MiB")
+    first, second = (accumulator.backward(batch) for _ in range(2))
+    assert (first.retries, second.retries) == (1, 0)
+    assert probed < second.grad_accum <= 1.25 * probed

@@ -97,6 +97,26 @@ def test_a_half_written_file_is_ignored_and_cleared_away(tmp_path):
     assert names(tmp_path) == ["step-00000006.pt"]
 
 
+@pytest.mark.parametrize(
+    ("error", "cure"),
+    [
+        (torch.distributed.DistBackendError("NCCL error: Failed to CUDA calloc"), "Memory ran out"),
+        (torch.OutOfMemoryError("CUDA out of memory."), "Memory ran out"),
+        (OSError("on rank 1, NCCL error in: remote process exited"), "could not communicate"),
+    ],
+)
+def test_a_failed_save_that_is_not_the_disks_fault_names_its_cause(
+    tmp_path, monkeypatch, error, cure
+):
+    def fail(*args):
+        raise error
+
+    monkeypatch.setattr(torch, "save", fail)
+    with pytest.raises(OSError, match=cure) as caught:
+        noisy_run(checkpoints=Checkpoints(tmp_path)).fit()
+    assert str(error) in str(caught.value) and "Make room" not in str(caught.value)
+
+
 @pytest.mark.parametrize("failure", ["write", "fsync"])
 def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path, monkeypatch, whole, failure):
     resource = pytest.importorskip("resource")

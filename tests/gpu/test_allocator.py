@@ -1,0 +1,236 @@
+"""Fragmentation, the allocator's settings, and what its statistics are taken to mean."""
+
+import gc
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Trainer, memory_limit
+from autoaccum.memory import host, nvml, segments
+from tests import emulator
+from tests.gpu.support import CUDA, in_new_process, limit, on_card, room_for, wide, without_values
+from tests.support import MIB, NO_PROBE, assert_matches, classification, cross_entropy, unsplit
+
+pytestmark = pytest.mark.gpu
+
+
+def expands():
+    return torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"]
+
+
+def mean_of(model, x):
+    return model(x).mean()
+
+
+def crowded_job():
+    """Weights, gradients and AdamW's step take 1,760 MiB, and an activation takes 4 MiB a row."""
+    with torch.device(CUDA):
+        layers = (nn.Sequential(nn.Linear(2048, 2048, bias=False), nn.Tanh()) for _ in range(22))
+        model = nn.Sequential(*layers)
+    return model, torch.optim.AdamW(model.parameters()), torch.zeros(12, 496, 2048)
+
+
+def train_crowded(grad_accum, tell_of_optimizer=True):
+    with without_values(), room_for(1800):
+        model, optimizer, x = crowded_job()
+        accumulator = Accumulator(
+            model,
+            mean_of,
+            grad_accum=grad_accum,
+            reduction="mean",
+            optimizers=optimizer if tell_of_optimizer else None,
+        )
+        for _ in range(3):
+            optimizer.zero_grad()
+            report = accumulator.backward(x)
+            optimizer.step()
+        return report
+
+
+def test_fragmentation_kills_the_optimizer_step_at_a_fixed_split_that_fits():
+    assert train_crowded(12).grad_accum == 12
+    gc.collect()
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        train_crowded(2)
+    assert "optim" in str(caught.traceback[-1].path)
+
+
+@pytest.mark.parametrize("tell_of_optimizer", [True, False])
+def test_a_job_that_trains_at_one_sample_per_part_trains_under_auto(tell_of_optimizer):
+    assert train_crowded("auto", tell_of_optimizer).grad_accum < 12
+
+
+def test_such_a_job_trains_without_the_probe_too():
+    assert train_crowded(NO_PROBE).grad_accum < 12
+
+
+def train_with_fixed_segments():
+    before = segments._settings()
+    train_crowded("auto")
+    assert not expands() and segments._settings() == before
+
+
+def test_the_users_allocator_settings_stand_and_the_job_still_trains():
+    in_new_process(train_with_fixed_segments, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:False")
+
+
+def test_segments_expand_only_while_a_run_is_short_of_memory():
+    model, batch, seen = wide(), classification(4000), []
+    for size in (None, limit(128)):
+        trainer = Trainer(
+            model,
+            [batch if size else classification(8)],
+            optimizers=torch.optim.SGD(model.parameters(), 0.1),
+            memory_limit=size,
+            callbacks=lambda report: seen.append(expands()),
+            progress=False,
+        )
+        trainer.fit()
+        seen.append(expands())
+    assert seen == [False, False, True, False]
+    accumulator = Accumulator(model, memory_limit=limit(128))
+    accumulator.backward(batch)
+    assert expands()
+    del accumulator
+    gc.collect()
+    assert not expands() and not segments._settings()
+
+
+def train_on_the_async_allocator():
+    model, batch = wide(), classification(4000)
+    expected = unsplit(model, cross_entropy, on_card(batch))
+    for grad_accum in ("auto", NO_PROBE):
+        model.zero_grad()
+        report = Accumulator(model, grad_accum=grad_accum, memory_limit="256MiB").backward(batch)
+        assert report.grad_accum > 1
+        assert_matches(report, model, expected)
+    torch.empty(512 * MIB, dtype=torch.uint8, device=CUDA)  # The limit is gone.
+
+
+def test_a_limit_works_with_cuda_malloc_async():
+    in_new_process(train_on_the_async_allocator, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+
+
+def test_a_limit_stays_within_the_users_fraction_and_is_put_back():
+    model = wide()
+    total = torch.cuda.get_device_properties(CUDA).total_memory
+    with memory_limit(0.25, model):
+        for size, expected in ((0.125, 0.125), (0.5, 0.25)):
+            with pytest.raises(KeyError), memory_limit(size, model) as memory:
+                assert memory.available() == pytest.approx(
+                    expected * total - torch.cuda.memory_allocated(), abs=MIB
+                )
+                raise KeyError
+            assert torch.cuda.get_per_process_memory_fraction(CUDA) == pytest.approx(0.25)
+
+
+def test_an_enclosing_limit_is_named_when_nothing_fits():
+    with room_for(64), pytest.raises(BatchDoesNotFitError, match="has a memory limit of"):
+        Accumulator(wide(), mean_of).backward(torch.zeros(1, 20_000, 4).double())
+
+
+def test_others_allocations_between_steps_leave_the_split_alone():
+    model, batch, splits = wide(), classification(2000), []
+    with without_values(), room_for(400):
+        accumulator = Accumulator(model, grad_accum=NO_PROBE, reduction="mean")
+        flushes = torch.cuda.memory_stats()["num_alloc_retries"]
+        for step in range(24):
+            splits.append(accumulator.backward(batch).grad_accum)
+            torch.empty((260 + 4 * step) * MIB, dtype=torch.uint8, device=CUDA)
+    assert torch.cuda.memory_stats()["num_alloc_retries"] > flushes + 8
+    assert set(splits) == {1}
+
+
+@pytest.mark.parametrize("spare_mib", [48, 80, 144])
+def test_no_oom_follows_the_probe_under_a_small_limit(spare_mib):
+    model, batch, size = wide(), classification(4000), limit(spare_mib)
+    torch._C._cuda_clearCublasWorkspaces()  # The probe itself is the first to make them.
+    with without_values():
+        accumulator = Accumulator(model, memory_limit=size, reduction="mean")
+        assert [accumulator.backward(batch).retries for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("grad_accum", ["auto", 2])
+def test_a_small_step_after_a_large_one_reports_its_own_peak(grad_accum):
+    model, small = wide(), classification(500)
+    accumulator = Accumulator(model, grad_accum=grad_accum)
+    accumulator.backward(classification(4000))
+    users_peak = torch.cuda.max_memory_allocated()
+    estimates = [accumulator.backward(small).peak_memory for _ in range(2)]
+    evaluation = accumulator.evaluate([small]).peak_memory
+    assert torch.cuda.max_memory_allocated() == users_peak
+    torch.cuda.reset_peak_memory_stats()
+    exact = accumulator.backward(small).peak_memory
+    assert exact == torch.cuda.max_memory_allocated()
+    assert estimates == pytest.approx([exact] * 2, rel=0.05)
+    torch.cuda.reset_peak_memory_stats()
+    assert evaluation == pytest.approx(accumulator.evaluate([small]).peak_memory, rel=0.05)
+
+
+def test_a_split_that_a_low_reading_made_too_fine_grows_back(monkeypatch):
+    model, batch = wide(), classification(2000)
+    torch.cuda.empty_cache()
+    monkeypatch.setattr(nvml, "free_bytes", lambda device: 64 * MIB)
+    with without_values():
+        accumulator = Accumulator(model, reduction="mean")
+        reports = [accumulator.backward(batch) for _ in range(55)]
+    assert reports[0].grad_accum > 2
+    assert reports[-1].grad_accum == 1
+    assert not any(report.retries for report in reports)
+
+
+@pytest.mark.emulated
+def test_a_true_low_reading_is_doubted_ever_more_seldom():
+    model, batch = wide(), classification(4000)
+    with without_values(), emulator.other_process(torch.cuda.mem_get_info()[0] / MIB - 340):
+        accumulator = Accumulator(model, reduction="mean")
+        reports = [accumulator.backward(batch) for _ in range(160)]
+    assert [step for step, report in enumerate(reports) if report.retries] == [50, 100]
+    assert reports[-1].grad_accum == reports[0].grad_accum > 1
+
+
+def train_beside_a_page_cache():
+    model, batch = wide(), classification(8000)
+    with emulator.other_process(torch.cuda.mem_get_info()[0] / MIB - 200):
+        memory = Accumulator(model)._space.memory
+        assert memory.available() > 1000 * MIB
+    host.available_ram = lambda: 200 * MIB
+    assert Accumulator(model, reduction="mean").backward(batch).grad_accum > 2
+
+
+@pytest.mark.emulated
+def test_unified_memory_is_read_from_the_host():
+    in_new_process(
+        train_beside_a_page_cache, emulator.environment(memory_only=True, integrated=True)
+    )
+
+
+class OverTwoCards(nn.Module):
+    def __init__(self, first, second):
+        super().__init__()
+        self.first = nn.Sequential(nn.Linear(4, first), nn.Tanh(), nn.Linear(first, 4)).to(0)
+        self.second = nn.Sequential(nn.Linear(4, second), nn.Tanh(), nn.Linear(second, 4)).to(1)
+
+    def forward(self, x):
+        return self.second(self.first(x).to(1))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(("crowded", "splits"), [(0, {1}), (1, {4, 5})])
+def test_each_card_of_a_model_is_charged_its_own_tensors(crowded, splits):
+    model, x = OverTwoCards(256, 8192), torch.zeros(10_000, 4)
+    taken = torch.cuda.mem_get_info(crowded)[0] / MIB - 300
+    with without_values(), emulator.other_process(taken, crowded), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no current CUDA context")
+        report = Accumulator(model, mean_of, reduction="mean").backward(x)
+    assert report.grad_accum in splits and not report.retries
+
+
+@pytest.mark.emulated
+def test_a_model_on_the_second_card_leaves_the_current_device_alone():
+    model = wide().to(1)
+    accumulator = Accumulator(model, grad_accum=Auto(), memory_limit="256MiB")
+    assert accumulator.backward(classification(4000)).grad_accum > 1
+    assert torch.cuda.current_device() == 0
