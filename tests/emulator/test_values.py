@@ -53,6 +53,7 @@ MODELS = {
     "transposed": (lambda: nn.ConvTranspose2d(3, 2, 3, 2, 1, output_padding=1), IMAGES),
     "rms norm": (lambda: after_linear(nn.RMSNorm(8)), SEQUENCES),
     "batch norm without cudnn": (lambda: after_linear(nn.BatchNorm1d(8).eval()), (4, 8)),
+    "bare batch norm": (lambda: after_linear(nn.BatchNorm1d(5, affine=False)), SEQUENCES),
     "log sigmoid": (lambda: after_linear(nn.LogSigmoid()), SEQUENCES),
     "sparse embedding": (lambda: nn.Embedding(5, 8, sparse=True), TOKENS),
     "embedding bag": (lambda: nn.EmbeddingBag(5, 8, padding_idx=0), TOKENS),

@@ -99,6 +99,11 @@ class EmulatedKernel : public c10::OperatorKernel {
     return output_size_ && !stack[first + *output_size_].isNone();
   }
 
+  // Nobody reads what a twin leaves out, or a gradient that CUDA makes without being asked.
+  bool may_omit_results(const OperatorHandle& op) const {
+    return twin_ || op.schema().argumentIndexWithName("output_mask");
+  }
+
   // Outside a dry run, this suits kernels that only call other operators. Any launch is refused.
   void run_real_kernel(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) const {
     long refused_before = refusals().total;
@@ -157,7 +162,7 @@ class EmulatedKernel : public c10::OperatorKernel {
     } else if (result.toTensor().defined()) {
       if (values.isTensor() && values.toTensor().defined()) {
         call.store(result.toTensor(), values.toTensor());
-      } else if (!twin_ && result.toTensor().numel() > 0) {  // A twin knows what nobody reads.
+      } else if (!may_omit_results(op) && result.toTensor().numel() > 0) {
         refuse(op, "the CPU's kernel lacks one of its results");
       }
     }
