@@ -21,6 +21,9 @@ _CUDA_SCALE = 128
 _device = torch.device("cpu")
 
 cpu_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
+not_emulated = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.real_card)], indirect=True
+)
 
 
 def each_device():

@@ -15,6 +15,8 @@ _WORTH_MOVING = 0.05  # The share of the memory from which outputs are blamed fo
 
 
 class Outputs:
+    """Outputs that are on the host."""
+
     def __init__(self) -> None:
         self._pieces: list[tuple[Any, int]] = []
         self._kept = 0  # How many of them belong to finished batches.
@@ -35,6 +37,10 @@ class Outputs:
         self._pieces, self._kept = [], 0
 
     def joined(self) -> Any:
+        with uncounted():
+            return self._join()
+
+    def _join(self) -> Any:
         return joined(*zip(*self._pieces, strict=True)) if self._pieces else None
 
 
@@ -66,7 +72,7 @@ class DeviceOutputs(Outputs):
 
     def joined(self) -> Any:
         if not self.offloading:
-            return outlasting_oom(super().joined, self._joined_on_host)
+            return outlasting_oom(self._join, self._joined_on_host)
         outputs = self._joined_on_host()
         # Twice, since the caller may still hold them during the next step.
         fits = 2 * bytes_of(tensors_in(outputs)) <= (self._memory.available() or 0)
@@ -85,8 +91,7 @@ class DeviceOutputs(Outputs):
 
     def _joined_on_host(self) -> Any:
         self._offload()
-        with uncounted():
-            return super().joined()
+        return super().joined()
 
 
 def _own(tensor: Tensor) -> Tensor:

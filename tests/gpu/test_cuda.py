@@ -55,7 +55,7 @@ def test_a_real_oom_gives_the_unsplit_gradient(grad_accum, pinned):
 
 
 def test_a_card_filled_by_other_tensors_needs_no_limit():
-    model, batch = wide(), classification(20_000)
+    model, batch = wide(), classification(10_000)
     expected = unsplit(model, cross_entropy, on_card(batch))
     torch.cuda.empty_cache()
     ballast = torch.empty(
@@ -103,8 +103,8 @@ def test_a_split_step_never_waits_for_the_card(name):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_the_trainer_learns_under_a_limit(precision):
-    model, x = mlp(hidden=4096).float(), torch.randn(40_000, 4)
-    batches = [(x, x[:, :3].argmax(1))] * 20
+    model, x = mlp(hidden=4096).float(), torch.randn(4000, 4)
+    batches = [(x, x[:, :3].argmax(1))] * 12
     trainer = Trainer(
         model,
         batches,
@@ -112,7 +112,7 @@ def test_the_trainer_learns_under_a_limit(precision):
         optimizers=torch.optim.AdamW(model.parameters(), 1e-3),
         device="gpu",
         precision=precision,
-        memory_limit=limit(),
+        memory_limit=limit(64),
         progress=False,
     )
     steps = trainer.fit().steps

@@ -68,7 +68,7 @@ def test_oom_in_any_layer_on_one_rank_gives_the_joined_gradient(rank, size, kind
 @both_kinds
 @on_cards
 def test_a_memory_limit_may_differ_by_rank(rank, size, kind):
-    plain, batch = Tagger(width=256).cuda(), text(256 * size, length=256)
+    plain, batch = Tagger(width=32).cuda(), text(256 * size, length=2048)
     expected, model = unsplit(plain, cross_entropy, on_card(batch)), spread(plain, kind)
     torch.cuda.empty_cache()
     limit = torch.cuda.memory_reserved() + 2**28 if rank == 0 else None

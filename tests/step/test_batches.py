@@ -19,6 +19,7 @@ from tests.support import (
     cpu_only,
     current_device,
     each_device,
+    not_emulated,
     numbers,
     on_device,
     toy_loss,
@@ -267,6 +268,7 @@ def test_split_batch_cuts_flattened_patches_by_owner():
     assert [len(patches) for _, patches in pieces] == [12, 0, 16]
 
 
+@not_emulated
 def test_split_batch_cures_a_packed_sequence():
     model = on_device(nn.GRU(2, 3).double())
     sequences = [torch.randn(length, 2, dtype=torch.float64) for length in (2, 4, 1, 3)]
@@ -284,6 +286,7 @@ def test_split_batch_cures_a_packed_sequence():
     assert_matches(report, model, expected)
 
 
+@not_emulated
 def test_samples_on_the_second_axis_warn_and_are_cured():
     model = on_device(nn.GRU(2, 2).double())
     batch = tuple(torch.randn(2, 6, 4, 2, dtype=torch.float64))

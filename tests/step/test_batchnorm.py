@@ -368,6 +368,7 @@ def test_one_compiled_graph_serves_every_split(listing):
     assert relative_error(gradient(model), gradient(reference)) < 1e-9
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-9, atol=1e-9)
     assert not any("forward" in vars(module) for module in model.modules())
+    vars(model).pop("_compile_kwargs", None)  # Lightning, once imported, has torch.compile add it.
     pickle.loads(pickle.dumps(copy.deepcopy(model)))
 
 
