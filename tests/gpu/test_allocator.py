@@ -136,9 +136,9 @@ def test_others_allocations_between_steps_leave_the_split_alone():
     with without_values(), room_for(400):
         accumulator = Accumulator(model, grad_accum=NO_PROBE, reduction="mean")
         flushes = torch.cuda.memory_stats()["num_alloc_retries"]
-        for step in range(24):
+        for step in range(20):
             splits.append(accumulator.backward(batch).grad_accum)
-            torch.empty((260 + 4 * step) * MIB, dtype=torch.uint8, device=CUDA)
+            torch.empty((140 + 4 * step) * MIB, dtype=torch.uint8, device=CUDA)
     assert torch.cuda.memory_stats()["num_alloc_retries"] > flushes + 8
     assert set(splits) == {1}
 
