@@ -110,7 +110,7 @@ class Accumulator:
         batchnorm_group: Makes BatchNorm normalise fixed groups of this many samples.
         precision: "bf16" or "fp16" runs forward passes under autocast.
         scaler: A `GradScaler`. Unscaling and stepping stay with the caller.
-        optimizers: Only so that the probe can leave room for their state.
+        optimizers: Only so that a step can leave room for their state and their own step.
     """
 
     def __init__(

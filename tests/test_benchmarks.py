@@ -59,9 +59,22 @@ def test_a_benchmark_prints_and_saves_a_verdict(name, plots, tmp_path, capsys):
     assert (tmp_path / f"{name}-quick.png").exists() == plots
 
 
-def test_synchronisations_are_not_reported_without_a_gpu(tmp_path):
-    importlib.import_module("benchmarks.syncs").main(quick(tmp_path))
-    assert results_of("syncs", tmp_path)["rows"][0]["target"] == "not run"
+@pytest.mark.parametrize("name", ["syncs", "launches"])
+def test_what_only_a_gpu_does_is_not_reported_without_one(name, tmp_path):
+    importlib.import_module(f"benchmarks.{name}").main(quick(tmp_path))
+    assert results_of(name, tmp_path)["rows"][0]["target"] == "not run"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["syncs", "launches"])
+def test_the_counts_on_a_card_meet_their_targets(name, tmp_path):
+    importlib.import_module(f"benchmarks.{name}").main([*quick(tmp_path), "--device", "cuda"])
+    assert [row["target"] for row in results_of(name, tmp_path)["rows"][:2]] == ["met"] * 2
+
+
+def test_the_recipe_takes_its_steps(tmp_path):
+    importlib.import_module("benchmarks.recipe").main(quick(tmp_path))
+    assert [row["splits"] for row in results_of("recipe", tmp_path)["rows"]] == ["1 1 1 1"] * 2
 
 
 def test_overhead_is_measured_for_one_and_four_micro_batches(tmp_path):
