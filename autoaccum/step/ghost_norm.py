@@ -4,6 +4,7 @@ Forward folds the groups into channels, which takes a copy. Autograd would keep 
 an input that another layer may keep too, so backward is written out and works on the input itself.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -100,23 +101,17 @@ def gradients(
     Like torch's own kernel it makes one large tensor, which first serves as scratch space.
     """
     grad_inputs, channels, wide = empty_like(inputs), inputs.shape[1], statistics_dtype(inputs)
-    # Given mixed dtypes the CPU copies every large operand, but float16 lacks the range.
-    narrow = inputs.dtype if inputs.is_cpu and inputs.dtype == torch.bfloat16 else wide
     g, x, out = (t.unflatten(0, (groups, -1)) for t in (grad, inputs, grad_inputs))
     per_channel = (channels, *[1] * (inputs.ndim - 2))
     mean, invstd = (t.view(groups, 1, *per_channel).to(wide) for t in (mean, invstd))
     scale = invstd if weight is None else invstd * weight.view(per_channel)
-    sums = _group_sums([torch.sub(x, mean.to(narrow), out=out).mul_(g), g], wide)
+    sums = _group_sums([torch.sub(x, mean, out=out).mul_(g), g], wide)
     sums[0].mul_(invstd)
     # The gradient is scale * (g - mean(g) - y * mean(g * y)), where y = (x - mean) * invstd.
     slope, offset = (sums * scale).mul_(-groups * channels / inputs.numel())
     offset.addcmul_(slope.mul_(invstd), mean, value=-1)
     # The small terms come first, so that half precision does not round them away.
-    if inputs.is_cpu:  # It vectorises only where at most one operand is broadcast.
-        torch.mul(x, slope.to(narrow), out=out).add_(offset.to(narrow))
-    else:
-        torch.addcmul(offset, x, slope, out=out)
-    out.addcmul_(g, scale.to(narrow))
+    torch.addcmul(offset, x, slope, out=out).addcmul_(g, scale)
     return grad_inputs, sums.sum([1, 2, *range(4, sums.ndim)])
 
 
@@ -149,7 +144,7 @@ def _track(
     if momentum is None:
         share = count.to(wide).reciprocal_().mul_(groups)
     else:
-        decay = torch.logspace(groups - 1, 0, groups, 1 - momentum, dtype=wide, device=count.device)
+        decay = _decay(groups, momentum, wide, count.device)
     for average, values in zip(averages, statistics, strict=True):
         # Through `.data`, since the graph of an earlier call may hold the buffer.
         updated, values = average.data.to(wide), values.view(groups, -1).to(wide)
@@ -159,6 +154,12 @@ def _track(
             updated.addmv_(values.T, decay, beta=(1 - momentum) ** groups, alpha=momentum)
         if average.dtype != wide:
             average.data.copy_(updated)
+
+
+@functools.lru_cache(maxsize=8)  # All layers of a pass ask for the same.
+def _decay(groups: int, momentum: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """How much of each group's contribution outlasts the groups after it."""
+    return torch.logspace(groups - 1, 0, groups, 1 - momentum, dtype=dtype, device=device)
 
 
 def _group_sums(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
