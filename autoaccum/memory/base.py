@@ -71,8 +71,11 @@ class Memory:
     def restore_settings(self) -> None:
         """Undoes `prevent_fragmentation`."""
 
-    def require_unfragmented(self, blocks: Callable[[], list[int]]) -> None:
-        """Runs out of memory if there are bytes enough for these blocks, but only in gaps."""
+    def require_unfragmented(self, blocks: Callable[[], list[int]], always: bool) -> None:
+        """Runs out of memory if there are bytes enough for these blocks, but only in gaps.
+
+        Unless `always`, it looks only when the cache has grown.
+        """
 
     def leave_room(self, always: bool = False) -> None:
         """Comes before a collective, which allocates outside torch and cannot empty its cache."""

@@ -15,13 +15,13 @@ from autoaccum.memory.segments import expandable_segments
 _MIB = 2**20
 _SEGMENT = 20 * _MIB  # The allocator takes memory from the driver in steps of up to this size.
 _LOST_TO_ROUNDING = 16 * _MIB
-_NEGLIGIBLE = 0.02  # A share of the card.
 _FOR_NCCL = 512 * _MIB
 
 
 class CudaMemory(Memory):
     _segments: weakref.finalize | None = None
     _reserved_before = 0  # The most that torch has held at a collective.
+    _reserved_at_check = 0
 
     def total(self) -> int:
         return torch.cuda.get_device_properties(self.device).total_memory
@@ -65,10 +65,12 @@ class CudaMemory(Memory):
             self._segments()
             self._segments = None
 
-    def require_unfragmented(self, blocks: Callable[[], list[int]]) -> None:
-        cached = self._current("reserved_bytes") - self._current("allocated_bytes")
-        if cached < self.capacity() * _NEGLIGIBLE:
+    def require_unfragmented(self, blocks: Callable[[], list[int]], always: bool) -> None:
+        reserved, before = self._current("reserved_bytes"), self._reserved_at_check
+        self._reserved_at_check = reserved
+        if not always and reserved <= before:
             return
+        cached = reserved - self._current("allocated_bytes")
         sizes, free = blocks(), self._allocatable(self._free_in_driver())
         rounded = sum(sizes) * 1.25 + _SEGMENT
         if sum(sizes) <= free < rounded + cached:  # Only the allocator can tell.

@@ -50,17 +50,21 @@ class Planner:
         self._policy = Policy()
         self._costs = Costs()
         self._room: float | None = None
-        self._read_at: int | None = None  # The batch before which the room was last read.
+        self._spare = (
+            -_READ_EVERY,
+            0.0,
+        )  # When the room for copying ahead was read, and what it was.
+        self._may_doubt = True
         self._occupants = 0
         self._stretch = 1.0  # How much more than the probe expects is thought to fit.
         self._batches = 0
         # The least split for the latest shape, which holds until the free memory matters.
         self._shape: Shape | None = None
-        self._fewest, self._is_tight = 1, False
+        self._fewest, self._is_tight, self._is_crowded = 1, False, False
 
     @property
     def is_short_of_memory(self) -> bool:
-        return self._is_tight or self._policy.bad < math.inf
+        return self._is_crowded or self._policy.bad < math.inf
 
     @property
     def is_new(self) -> bool:
@@ -95,19 +99,15 @@ class Planner:
         self, more: float, shape: Shape, plan: Plan, reserve: Callable[[], int]
     ) -> bool:
         """Whether `more` bytes are known to fit beside a plan's micro-batches."""
-        rise = self.gauge.expected_rise(shape, plan)
-        if rise is None:
-            return False
-        if self._read_at is None or self._batches - self._read_at >= _READ_EVERY:
-            self._read_room(reserve)
-        return rise + more <= (self._room or 0) * (1 - _NOISE / 2)
+        rise = self.gauge.expected_rise(shape, plan) or self._probed_rise(shape, plan)
+        # A reading of its own, since a resumed run must plan as an unbroken one does.
+        if self._batches - self._spare[0] >= _READ_EVERY:
+            self._spare = self._batches, (self._memory.usable() or 0) - reserve()
+        return rise is not None and rise + more <= self._spare[1] * (1 - _NOISE / 2)
 
     def record(self, shape: Shape, plan: Plan, failed: Plan | None, retried: bool) -> int | None:
         """Learns from a batch that last failed at `failed` and ran at `plan`. Gives its peak."""
-        largest = ceil_div(shape.units, plan.parts)
-        reading = self.gauge.finish(
-            shape, plan, retried, self._costs.bytes_for(shape.size, largest)
-        )
+        reading = self.gauge.finish(shape, plan, retried, self._probed_rise(shape, plan))
         self._batches += 1
         if failed:
             self._learn_from_failure(shape, failed, plan)
@@ -130,6 +130,7 @@ class Planner:
             "batches": self._batches,
             "occupants": self._occupants,
             "stretch": self._stretch,
+            "may_doubt": self._may_doubt,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -138,10 +139,9 @@ class Planner:
             self._policy, self._costs = Policy(**state["policy"]), Costs(**state["costs"])
             self._room, self._batches = state["room"], state["batches"]
             self._occupants, self._stretch = state.get("occupants", 0), state.get("stretch", 1.0)
-            self._shape = None
+            self._may_doubt, self._shape = state.get("may_doubt", True), None
 
     def _read_room(self, reserve: Callable[[], int], noise: float = _NOISE) -> None:
-        self._read_at = self._batches
         if (usable := self._memory.usable()) is not None:
             room = usable - reserve()
             if self._room is None or not math.isclose(room, self._room, rel_tol=noise):
@@ -151,6 +151,9 @@ class Planner:
                     max(1.0, self._stretch * before / room) if room > before > 0 else 1.0
                 )
                 self._room = room
+
+    def _probed_rise(self, shape: Shape, plan: Plan) -> float | None:
+        return self._costs.bytes_for(shape.size, ceil_div(shape.units, plan.parts))
 
     def _capacity(self, shape: Shape) -> float:
         """How many units the probe expects to fit."""
@@ -187,11 +190,13 @@ class Planner:
                 )
         capacity = self._capacity(shape)
         self._is_tight = capacity < AMPLE * shape.units
+        self._is_crowded = capacity < 2 * shape.units
         return parts_for(shape.units, capacity * self._stretch, self._unit)
 
     def _learn_from_failure(self, shape: Shape, failed: Plan, fitted: Plan) -> None:
         if self._stretch > 1:  # It was a try beyond the probe's split, which still stands.
             self._stretch_to(shape, ceil_div(shape.units, fitted.parts))
+            self._may_doubt = False
             return
         if self._is_tight and failed.parts == self._fewest and not fitted.recompute:
             used = ceil_div(shape.units, failed.parts) / self._capacity(shape)
@@ -203,11 +208,10 @@ class Planner:
     def _doubt_the_probe(self, shape: Shape, plan: Plan, reading: Reading) -> None:
         """Tries a coarser split if a real step's peak shows that the device could hold one.
 
-        The reading of the free memory may be too low, or the probe's cost too high.
+        The reading of the free memory may be too low, or the probe's cost too high. One failed try
+        settles it.
         """
-        rounds, left = divmod(self._batches, _READ_EVERY)
-        # Ever more seldom, since a try can fail.
-        due = not left and rounds.bit_count() == 1
+        due = self._may_doubt and self._batches % _READ_EVERY == 0
         if not (due and self._is_tight and plan.parts == self._fewest and reading.rise):
             return
         assert isinstance(self.setting, Auto) and reading.peak is not None

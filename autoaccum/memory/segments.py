@@ -5,6 +5,7 @@ those from being freed, and the optimizer can run out of memory beside gigabytes
 """
 
 import contextlib
+import logging
 import os
 import platform
 import sys
@@ -13,6 +14,8 @@ from collections.abc import Iterator
 import torch
 
 from autoaccum.memory.oom import recognise
+
+logger = logging.getLogger("autoaccum")
 
 _ON, _OFF = "expandable_segments:True", "expandable_segments:False"
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -37,6 +40,9 @@ def expandable_segments(device: torch.device) -> Iterator[None]:
 
 def _may_choose() -> bool:
     supported = sys.platform == "linux" and "microsoft" not in platform.release().lower()
+    # Before 2.10, `torch.cuda.MemPool` refuses to work beside them.
+    if torch.__version__ < "2.10" or not hasattr(torch._C, "_accelerator_setAllocatorSettings"):
+        return False
     configured = _settings() or any(map(os.environ.get, _VARIABLES))
     native = torch.cuda.get_allocator_backend() == "native" and not torch.version.hip
     return supported and native and not configured
@@ -54,6 +60,7 @@ def _switch_on(device: torch.device) -> bool:
             _switch_off()
             return False
     torch.cuda.empty_cache()
+    logger.info("Memory is tight, so CUDA's expandable segments are on for this run")
     return True
 
 
@@ -69,6 +76,4 @@ def _settings() -> str:
 
 
 def _configure(settings: str) -> None:
-    older = "_cuda_cudaCachingAllocator_set_allocator_settings"
-    name = older if hasattr(torch._C, older) else "_accelerator_setAllocatorSettings"
-    getattr(torch._C, name)(settings)
+    torch._C._accelerator_setAllocatorSettings(settings)

@@ -22,7 +22,6 @@ from autoaccum.step.modes import replays_cuda_graphs
 from autoaccum.step.numbers import Number, at_least, ratio, times
 from autoaccum.step.objective import Objective
 from autoaccum.step.outputs import DeviceOutputs
-from autoaccum.step.recording import Recorder
 from autoaccum.step.scoring import Scoring
 from autoaccum.step.snapshot import Snapshot
 from autoaccum.step.terms import Key, Returned, Term
@@ -70,7 +69,7 @@ class Training(Scoring):
         if self._is_short:
             self.space.memory.prevent_fragmentation()
             if plan.parts > 1 and self._can_go_finer and not self.space.ranks.sharded:
-                self.gradients.place(self.objective.gradient_dtypes)
+                self.gradients.place(self.objective.dense_gradients)
 
     def conclude(self, batch: Batch | None, plan: Plan) -> None:
         super().conclude(batch, plan)
@@ -81,9 +80,10 @@ class Training(Scoring):
             self._leave_room_for_update()
 
     def _note_gradients(self) -> None:
-        dtypes = self.gradients.dense_dtypes()
-        own = (key for key in map(id, self.space.parameters) if key in dtypes)
-        self.objective.gradient_dtypes = {key: dtypes[key] for key in own}
+        grads = ((id(parameter), parameter.grad) for parameter in self.space.parameters)
+        self.objective.dense_gradients = [
+            key for key, grad in grads if type(grad) is Tensor and grad.layout is torch.strided
+        ]
 
     def _leave_room_for_update(self) -> None:
         """The optimizer's step cannot be retried, so this attempt fails in its place."""
@@ -91,7 +91,8 @@ class Training(Scoring):
         if self._is_short and self.planner.is_new:
             space.memory.free()  # Or the optimizer's state would settle among the activations.
         for card in space.cards if self._can_go_finer and space.optimizers else ():
-            card.require_unfragmented(partial(step_blocks, space.optimizers, card.device))
+            blocks = partial(step_blocks, space.optimizers, card.device)
+            card.require_unfragmented(blocks, always=self._is_short)
 
     def make_room(self, last_resort: bool) -> bool:
         self._ran_out = True
@@ -198,10 +199,10 @@ class OneBatch(Training):
 
     def rehearse(self, piece: Piece) -> None:
         objective = self.objective
-        loss = objective.call(piece)[0]
-        if isinstance(loss, Tensor):  # Learning this later would compile the model twice.
-            guarded = GuardedLoss(loss, piece.samples, objective.rule, {})
-            objective.records_unsplit |= guarded.needs_values
+        with objective.scalars.recording() as values:
+            loss = objective.call(piece)[0]
+        if isinstance(loss, Tensor):  # Learning this later could compile the model twice.
+            objective.scalars.learn(GuardedLoss(loss, piece.samples, objective.rule, values))
         self.push([(root, 1.0) for root in self.explore(loss)])
 
     def run(self, batch: Batch | None, plan: Plan) -> None:
@@ -233,8 +234,8 @@ class OneBatch(Training):
             self.gradients.scale(ratio(times(guess, size), self.pending.divisor(key)))
 
     def _run_unsplit(self, piece: Piece) -> None:
-        objective, recorder = self.objective, Recorder()
-        with recorder if objective.records_unsplit else _NOTHING:
+        objective = self.objective
+        with objective.scalars.recording() as values:
             loss, outputs = objective.call(piece)
         roots = self.explore(loss)
         self.deliver(outputs, piece)
@@ -244,14 +245,10 @@ class OneBatch(Training):
             ledger.add(found, piece.samples)
             self.push_terms(found, lambda key: ratio(1.0, ledger.divisor(key)))
             return
-        guarded = GuardedLoss(loss, piece.samples, objective.rule, recorder.values)
-        if guarded.needs_values and not objective.records_unsplit:
-            objective.records_unsplit = True
-            if guarded.any_empty:  # The host waits, but only once in a run.
-                raise Again
-            self._whole_loss = loss.detach().clone()
-        else:
-            self._whole_loss = guarded.value()
+        guarded = GuardedLoss(loss, piece.samples, objective.rule, values)
+        if objective.scalars.learn(guarded) and guarded.any_empty:  # The host waits, this once.
+            raise Again
+        self._whole_loss = guarded.value()
         ledger.samples, ledger.differentiable = piece.samples, bool(roots)
         self.push([(root, 1.0) for root in roots])
 

@@ -21,9 +21,9 @@ from autoaccum.memory.tracker import bytes_of, uncounted
 from autoaccum.step.containers import on_host
 
 _SMALL = 4096  # Elements.
-_MOST_KEPT_ON_HOST = 256 * 2**20
 _SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a comparison. Every rank takes its own.
 _THINNING = 8  # Comparisons are made in batch 1, 8, 64 and so on.
+_LONGEST_ASSUMED = 64  # Batches, where passes are rolled back as a matter of course.
 
 
 class _Key(NamedTuple):
@@ -40,8 +40,6 @@ class Changes:
         self.compared: set[_Key] = set()  # Found constant in the latest round of comparisons.
         self.assumed: set[_Key] = set()  # Taken to be constant in a rollback since then.
         self.lost: list[_Key] = []  # Changed by a pass that could not be rolled back.
-        # By address and version, for a buffer that starts to change in mid-run.
-        self.spares: dict[_Key, tuple[tuple[int, int], Tensor]] = {}
         self._batches, self._next_round = 0, _THINNING
 
     def count_batch(self) -> None:
@@ -49,6 +47,8 @@ class Changes:
         if self._batches == self._next_round:
             self._next_round *= _THINNING
             self.compared.clear()
+        elif self._batches % _LONGEST_ASSUMED == 0:
+            self.compared -= self.assumed
 
     def warn_of_losses(self) -> None:
         lost, self.lost = dict.fromkeys(self.lost), []
@@ -73,10 +73,6 @@ class _Uncopied:
         self.copy: Tensor | None = None
 
     @property
-    def stamp(self) -> tuple[int, int]:
-        return self.original.data_ptr(), self.version
-
-    @property
     def was_written(self) -> bool:
         return self.buffer._version != self.version
 
@@ -89,9 +85,13 @@ class _Uncopied:
             return True
         if self.copy is None:
             return False
-        with uncounted():  # As bytes, since NaN differs from itself.
-            now, then = (t.cpu().reshape(-1).view(torch.uint8) for t in (self.original, self.copy))
-            return not torch.equal(now, then)
+        with uncounted():
+            return not torch.equal(_as_bytes(self.original), _as_bytes(self.copy))
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """For comparing, since NaN differs from itself."""
+    return tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 
 class _Slots:
@@ -152,10 +152,6 @@ class SavedBuffers:
             elif large.copy is not None:
                 changes.compared.add(key)
                 changes.assumed.discard(key)
-                changes.spares.pop(key, None)
-                kept = bytes_of([large.copy, *(spare for _, spare in changes.spares.values())])
-                if kept <= _MOST_KEPT_ON_HOST:
-                    changes.spares[key] = large.stamp, large.copy
                 large.copy = None
 
     def restore(self) -> None:
@@ -202,10 +198,7 @@ class SavedBuffers:
     def _note_change(self, large: _Uncopied) -> None:
         changes, key = self._changes, large.key
         changes.changing.add(key)
-        stamp, spare = changes.spares.pop(key, (None, None))
-        if large.copy is None and large.was_written:
-            large.copy = spare if stamp == large.stamp else None
-        elif large.copy is None:
+        if large.copy is None and not large.was_written:
             large.copy = large.original
         elif key in changes.assumed and not (large.was_written or large.was_repointed):
             changes.assumed.remove(key)

@@ -123,8 +123,7 @@ def joined(pieces: Sequence[Any], sizes: Sequence[int] | None) -> Any:
             return [row for piece in pieces for row in piece]
         if isinstance(first, np.ndarray):
             return np.concatenate([np.atleast_1d(piece) for piece in pieces])
-        rows = [torch.atleast_1d(piece) for piece in pieces]
-        return torch.cat(rows) if len(rows) > 1 else rows[0]
+        return torch.cat([torch.atleast_1d(piece) for piece in pieces])
     if children(first) is None:
         return None if first is None else list(pieces)
     if isinstance(first, list) and not _are_fields(pieces, sizes):

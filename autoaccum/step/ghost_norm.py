@@ -105,8 +105,8 @@ def gradients(
     per_channel = (channels, *[1] * (inputs.ndim - 2))
     mean, invstd = (t.view(groups, 1, *per_channel).to(wide) for t in (mean, invstd))
     scale = invstd if weight is None else invstd * weight.view(per_channel)
-    sums = _group_sums([torch.sub(x, mean, out=out).mul_(g), g], wide)
-    sums[0].mul_(invstd)
+    # Normalised before it meets the gradient, or the product could leave float16's range.
+    sums = _group_sums([torch.sub(x, mean, out=out).mul_(invstd).mul_(g), g], wide)
     # The gradient is scale * (g - mean(g) - y * mean(g * y)), where y = (x - mean) * invstd.
     slope, offset = (sums * scale).mul_(-groups * channels / inputs.numel())
     offset.addcmul_(slope.mul_(invstd), mean, value=-1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import local_part
-from autoaccum.step.numbers import Number, is_one
+from autoaccum.step.numbers import Number, as_floats, is_one
 
 _Grads = dict[int, Tensor]  # By the id of the leaf.
 
@@ -39,26 +39,30 @@ class Gradients:
         for leaf in leaves:
             self.leaves.pop(id(leaf), None)
 
-    def dense_dtypes(self) -> dict[int, torch.dtype]:
-        """Which leaves now have a plain gradient, and of what type."""
-        grads = ((key, leaf.grad) for key, leaf in self.leaves.items())
-        return {k: g.dtype for k, g in grads if type(g) is Tensor and g.layout is torch.strided}
-
-    def place(self, dtypes: Mapping[int, torch.dtype]) -> None:
+    def place(self, keys: list[int]) -> None:
         """Allocates gradients side by side. Born in backward, they would lie among activations,
         and keep the memory around them from being used for anything larger."""
-        keys = [key for key in dtypes if key in self.leaves]
-        zeros = [torch.empty_like(self.leaves[key], dtype=dtypes[key]) for key in keys]
+        leaves = {key: self.leaves[key] for key in keys if key in self.leaves}
+        zeros = {
+            key: torch.empty_like(leaf, dtype=getattr(leaf, "grad_dtype", None))
+            for key, leaf in leaves.items()
+        }
         if zeros:
-            torch._foreach_zero_(zeros)
-        self._placed = {key: (grad, grad._version) for key, grad in zip(keys, zeros, strict=True)}
-        self._put(dict(zip(keys, zeros, strict=True)))
+            torch._foreach_zero_(list(zeros.values()))
+        self._placed = {key: (grad, grad._version) for key, grad in zeros.items()}
+        self._put(zeros)
 
     def drop_unused(self) -> None:
         """Puts None back where no backward pass has added to what `place` put."""
-        while self._placed:
-            key, (zeros, version) = self._placed.popitem()
-            if self.leaves[key].grad is zeros and zeros._version == version:
+        placed, self._placed = self._placed, {}
+        idle = {
+            key: zeros
+            for key, (zeros, version) in placed.items()
+            if self.leaves[key].grad is zeros and zeros._version == version
+        }
+        # A fused kernel may have added to one without moving its version.
+        for key, written in zip(idle, as_floats([z.any() for z in idle.values()]), strict=True):
+            if not written:
                 self.leaves[key].grad = None
 
     def select(self, term: Hashable) -> None:
@@ -79,6 +83,7 @@ class Gradients:
             _add(self.held.setdefault(term, {}), grads)
 
     def discard_batch(self) -> None:
+        self._placed.clear()
         self._take()
         self._open.clear()
         self._term = None

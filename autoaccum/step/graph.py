@@ -54,6 +54,7 @@ _OF_WEIGHTS = _PASS | {
 }
 _NLL = {"NllLoss", "NllLoss2D"}
 _SELECTIONS = _NLL | {"Index", "IndexSelect", "MaskedSelect"}
+_READ = {"Div": ["other"], "Mul": ["self", "other"]} | {name: ["total_weight"] for name in _NLL}
 _SELECTION_DEPTH = 8
 _names: dict[type, str] = {}
 
@@ -136,6 +137,18 @@ def reductions(
             _classify(term, node, below, number)
             found.append(term)
     return found
+
+
+def recomputes_when_read(loss: Tensor) -> bool:
+    """Whether the loss's scalars were saved through hooks, as under `checkpoint`."""
+    todo: list[Any] = [loss.grad_fn]
+    while todo:
+        node = todo.pop()
+        for saved in _READ.get(_name(node), ()):
+            if getattr(getattr(node, f"_raw_saved_{saved}", None), "unpack_hook", None):
+                return True
+        todo += [edge[0] for edge in node.next_functions if edge[0] and not _shape(edge)]
+    return False
 
 
 def _branches(

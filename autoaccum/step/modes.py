@@ -38,4 +38,6 @@ def replays_cuda_graphs(device: torch.device) -> bool:
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     if trees is None or device.type != "cuda":
         return False
-    return trees.get_manager(device.index, create_if_none_exists=False) is not None
+    # Not `get_manager`, which in some versions raises in a thread that has compiled nothing.
+    container = getattr(trees.local, "tree_manager_containers", {}).get(device.index)
+    return container is not None and container.tree_manager is not None

@@ -15,6 +15,7 @@ from autoaccum.step.ledger import Ledger
 from autoaccum.step.numbers import Arriving
 from autoaccum.step.recording import Recorder, graph_without_activations
 from autoaccum.step.terms import Returned, Rule, Term
+from autoaccum.step.unsplit import Scalars
 from autoaccum.step.workspace import Piece, Workspace
 
 ComputeLoss = Callable[[Any, Any], Any]
@@ -89,9 +90,9 @@ class Objective:
         self.plain_graph_sizes: set[int] = set()  # Graphs whose leaves were all in the model.
         self._several_terms = True
         self._needs_activations = False
-        self.records_unsplit = False  # Whether an unsplit step needs each term's own value.
+        self.scalars = Scalars(space.model)
         self.offloads_outputs = False  # Whether the extra outputs have crowded the device.
-        self.gradient_dtypes: dict[int, torch.dtype] = {}  # Of the parameters that last had one.
+        self.dense_gradients: list[int] = []  # The ids of the parameters that last had one.
         self._unsure: list[Arriving] = []
         self.dtypes_seen: set[torch.dtype | None] = set()
 

@@ -34,6 +34,16 @@ class Recorder(TorchFunctionMode):
         self.values: dict[Any, Tensor] = {}
         self.dtypes: set[torch.dtype] = set()  # A model may autocast inside its own forward.
 
+    def paused(self, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper for the forward of a module that makes no term of the loss."""
+        if (
+            torch.compiler.is_compiling()
+            or torch.overrides._get_current_function_mode() is not self
+        ):
+            return forward(*args, **kwargs)
+        with torch.overrides._pop_mode_temporarily():
+            return forward(*args, **kwargs)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))

@@ -76,6 +76,7 @@ def test_the_users_allocator_settings_stand_and_the_job_still_trains():
     in_new_process(train_with_fixed_segments, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:False")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch's segments are left alone")
 def test_segments_expand_only_while_a_run_is_short_of_memory():
     model, batch, seen = wide(), classification(4000), []
     for size in (None, limit(128)):
@@ -182,12 +183,12 @@ def test_a_split_that_a_low_reading_made_too_fine_grows_back(monkeypatch):
 
 
 @pytest.mark.emulated
-def test_a_true_low_reading_is_doubted_ever_more_seldom():
+def test_a_true_low_reading_is_doubted_once():
     model, batch = wide(), classification(4000)
     with without_values(), emulator.other_process(torch.cuda.mem_get_info()[0] / MIB - 340):
         accumulator = Accumulator(model, reduction="mean")
-        reports = [accumulator.backward(batch) for _ in range(160)]
-    assert [step for step, report in enumerate(reports) if report.retries] == [50, 100]
+        reports = [accumulator.backward(batch) for _ in range(104)]
+    assert [step for step, report in enumerate(reports) if report.retries] == [50]
     assert reports[-1].grad_accum == reports[0].grad_accum > 1
 
 

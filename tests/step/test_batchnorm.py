@@ -387,3 +387,14 @@ def test_verify_finds_a_coupled_loss_through_compiled_groups(listing):
     model = torch.compile(normalised(), backend=listing)
     assert verify(model, classification(12), batchnorm_group=4)
     assert "coupled" in str(verify(model, classification(12), loss, batchnorm_group=4))
+
+
+@pytest.mark.parametrize(("spread", "slope"), [(200, 300), (0.01, 1e-4)])
+def test_float16_gradients_stay_in_range(spread, slope):
+    x, seed = on_device(torch.randn(2, 64, 4, 8))
+    x, seed = (x * spread).half(), (seed * slope).half()
+    layer, reference = on_device(nn.BatchNorm1d(4)), on_device(nn.BatchNorm1d(4).double())
+    with grouping(layer, 64, 8):
+        layer(x).backward(seed)
+    by_group(reference, x.double(), 8).backward(seed.double())
+    assert relative_error(layer.weight.grad, reference.weight.grad) < 1e-2

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from autoaccum import Accumulator, BatchDoesNotFitError, SplitWarning, TwoStage
-from autoaccum.step import buffers
 from tests.support import MIB, NO_PROBE, Toy, cpu_only, each_device, numbers, on_device, toy_loss
 
 device = each_device()
@@ -46,8 +45,8 @@ def test_a_large_buffer_counts_each_sample_once(write, grad_accum):
     assert model.bank[-1] == 3 * 24
 
 
-@pytest.mark.parametrize("write", ["in place", "new data", "new tensor"])
-def test_a_buffer_may_start_to_change_in_the_very_step_that_is_retried(write):
+@pytest.mark.parametrize("write", ["new data", "new tensor"])
+def test_a_buffer_may_start_to_be_replaced_in_the_very_step_that_is_retried(write):
     model = Bank(write, active=False)
     accumulator = Accumulator(model, toy_loss)
     for _ in range(3):
@@ -57,8 +56,9 @@ def test_a_buffer_may_start_to_change_in_the_very_step_that_is_retried(write):
     assert model.bank[-1] == 8
 
 
-def test_a_late_write_through_data_is_found_by_a_later_comparison():
-    model = Bank("through data", active=False)
+@pytest.mark.parametrize("write", WRITES)
+def test_a_buffer_that_starts_to_change_in_mid_run_is_noticed(write):
+    model = Bank(write, active=False)
     accumulator = Accumulator(model, toy_loss)
     accumulator.backward(numbers(1, 8))
     model.active = True
@@ -68,8 +68,7 @@ def test_a_late_write_through_data_is_found_by_a_later_comparison():
 
 
 @pytest.mark.parametrize("write", ["in place", "through data"])
-def test_a_change_that_could_not_be_undone_warns_once(write, monkeypatch):
-    monkeypatch.setattr(buffers, "_MOST_KEPT_ON_HOST", 0)
+def test_a_change_that_could_not_be_undone_warns_once(write):
     model = Bank(write, active=False)
     accumulator = Accumulator(model, toy_loss, reduction="mean")
     accumulator.backward(numbers(1, 8))
@@ -138,3 +137,19 @@ def test_the_cpus_meter_counts_the_copy_of_a_changing_buffer_and_no_other():
     constant.active = False
     assert 4 * MIB < peak(constant) < 4.1 * MIB
     assert 8 * MIB < peak(changing) < 8.1 * MIB
+
+
+def test_a_late_write_through_data_is_told_soon_where_every_step_rolls_back():
+    model = Bank("through data", active=False)
+    accumulator = Accumulator(model, TwoStage(Bank.__call__, lambda m, y: y.var()), grad_accum=2)
+    with pytest.warns(SplitWarning, match="changed it twice"):
+        for step in range(128):
+            model.active = step > 70
+            accumulator.backward(numbers(1, 4))
+
+
+@pytest.mark.parametrize("view", [lambda t: t.real, lambda t: t[:, 0], torch.conj, torch.t])
+def test_a_large_buffer_may_be_any_view(view):
+    model = Toy(cap=4)
+    model.register_buffer("table", view(on_device(torch.randn(5000, 2, dtype=torch.cfloat))))
+    assert Accumulator(model, toy_loss).backward(numbers(1, 8)).loss == 4.5

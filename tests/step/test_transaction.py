@@ -7,11 +7,24 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from autoaccum import Accumulator, Auto, TwoStage
 from autoaccum.memory.tracker import _allocates
 from tests.step.losses import LOSSES, plain, sequences
-from tests.support import each_device, gradient, mlp, on_device, oom, relative_error
+from tests.support import (
+    Toy,
+    classification,
+    cross_entropy,
+    each_device,
+    gradient,
+    mlp,
+    numbers,
+    on_device,
+    oom,
+    relative_error,
+    toy_loss,
+)
 
 device = each_device()
 
@@ -156,3 +169,80 @@ def test_an_unsplit_batch_with_an_empty_term_is_what_a_split_one_is(name):
         assert relative_error(accumulator.backward(batch).loss, expected.loss) < 1e-9
         assert relative_error(gradient(model), gradient(twin)) < 1e-9
     assert expected.loss != 0
+
+
+class Inside(nn.Module):
+    """Computes its loss itself, this many modules down."""
+
+    def __init__(self, name, depth):
+        super().__init__()
+        self.name, self.inner = name, Inside(name, depth - 1) if depth else mlp()
+
+    def forward(self, batch):
+        return (
+            self.inner(batch)
+            if isinstance(self.inner, Inside)
+            else LOSSES[self.name](self.inner, batch)
+        )
+
+
+@pytest.mark.parametrize("depth", [None, 0, 1])
+def test_an_empty_term_in_mid_run_takes_one_pass_and_hides_no_other(depth):
+    def loss(model, batch):
+        return LOSSES["different counts"](model, batch) if depth is None else model(batch)
+
+    model = mlp() if depth is None else Inside("different counts", depth)
+    layer, modes = next(m for m in model.modules() if isinstance(m, nn.Tanh)), []
+    accumulator, batch = Accumulator(model, loss), sequences(6, empty=range(6))
+    expected = Accumulator(model, loss, grad_accum=2).backward(batch).loss
+    for _ in range(3):
+        accumulator.backward(sequences(6))
+    layer.register_forward_hook(lambda *_: modes.append(torch._C._len_torch_function_stack()))
+    assert relative_error(accumulator.backward(batch).loss, expected) < 1e-9
+    assert modes == [depth == 1] * 2  # Its two calls, recorded only if the loss is that deep.
+
+
+@pytest.mark.parametrize("empty", [False, True])
+def test_a_checkpointed_unsplit_loss_is_recomputed_once_and_may_be_empty(empty):
+    def loss(model, batch):
+        return checkpoint(cross_entropy, model, batch, use_reentrant=False)
+
+    model, (x, y) = counting_model(), classification(4)
+    report = Accumulator(model, loss, grad_accum=1).backward((x, y.fill_(-100) if empty else y))
+    assert report.loss == 0 if empty else model.rows == 2 * 4
+
+
+def test_an_unsplit_steps_loss_and_outputs_are_its_own():
+    model = Toy()
+    report = Accumulator(model, lambda m, x: (toy_loss(m, x)[None], {"w": m.w})).backward(
+        numbers(1, 4)
+    )
+    model.w.data += 1
+    assert (report.loss.shape, report.outputs["w"].item()) == ((), 1)
+
+
+def test_a_placed_gradient_that_a_fused_kernel_adds_to_is_kept():
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.x, ctx.w = x, w
+            return x * w
+
+        @staticmethod
+        def backward(ctx, grad):
+            if ctx.w.grad is None:
+                ctx.w.grad = torch.zeros_like(ctx.w)
+            ctx.w.grad.data += (grad * ctx.x).sum()
+            return None, None
+
+    def loss(model, x):
+        if len(x) > 4:
+            raise oom()
+        return Fused.apply(x, model.w).mean()
+
+    model = Toy()
+    accumulator = Accumulator(model, loss)
+    for dtype in (torch.float64, torch.float64, torch.float32):
+        model.to(dtype).zero_grad()
+        accumulator.backward(numbers(1, 16))
+        assert model.w.grad.item() == pytest.approx(8.5)
