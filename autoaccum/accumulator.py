@@ -14,15 +14,17 @@ from autoaccum.memory.setting import Auto, parse_grad_accum
 from autoaccum.memory.sizes import Size
 from autoaccum.reports import StepReport
 from autoaccum.step.attempts import Search, attempt
-from autoaccum.step.backward import OneBatch, Stream, Training
+from autoaccum.step.backward import Training
 from autoaccum.step.batches import Batch, SplitBatch
 from autoaccum.step.inference import Function, Inference, default_prediction
 from autoaccum.step.job import Job
 from autoaccum.step.modes import eval_mode, with_gradients
 from autoaccum.step.objective import ComputeLoss, DefaultLoss, Objective, choose_loss
+from autoaccum.step.one_batch import OneBatch
 from autoaccum.step.parallel import ranks_of
 from autoaccum.step.scoring import Evaluation, OnOutputs, Scoring
 from autoaccum.step.snapshot import RandomState, Snapshot
+from autoaccum.step.stream import Stream
 from autoaccum.step.two_stage import TwoStage, TwoStageEvaluation, TwoStageTraining
 from autoaccum.step.workspace import Workspace, as_list
 

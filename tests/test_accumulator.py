@@ -5,6 +5,7 @@ import gc
 import logging
 import random
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -394,6 +395,17 @@ def test_predictions_come_in_order_after_a_real_oom(caplog):
     inputs = on_device(torch.cat([x for x, _ in batches]))
     assert relative_error(outputs, model.eval()(inputs)) < 1e-12
     assert named["text"] == named["label"].tolist() == torch.cat([y for _, y in batches]).tolist()
+
+
+@cpu_only
+def test_a_stored_state_of_format_1_gives_its_split():
+    model, batch = mlp(hidden=512), classification(400)
+    accumulator = Accumulator(model, memory_limit="1MiB")
+    accumulator.load_state_dict(
+        torch.load(Path(__file__).parent / "fixtures/accumulator-format-1.pt")
+    )
+    report = accumulator.backward(batch)
+    assert (report.grad_accum, report.retries) == (12, 0)  # The probe alone would say 6.
 
 
 def test_a_learned_split_can_be_saved_and_is_dropped_with_other_memory():

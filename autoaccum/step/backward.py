@@ -1,4 +1,4 @@
-"""The training jobs: each weights micro-batches so that their gradients add up to the batch's."""
+"""The base of the training jobs, which weight micro-batches to give the batch's gradient."""
 
 import contextlib
 from collections.abc import Callable
@@ -12,20 +12,16 @@ from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.optimizers import missing_state_bytes, step_blocks
 from autoaccum.memory.planner import Planner
 from autoaccum.memory.policy import Plan
-from autoaccum.memory.tracker import bytes_of
-from autoaccum.step import graph, terms
-from autoaccum.step.attempts import Again
+from autoaccum.step import graph
 from autoaccum.step.batches import Batch
 from autoaccum.step.gradients import Gradients
-from autoaccum.step.ledger import Ledger
 from autoaccum.step.modes import replays_cuda_graphs
-from autoaccum.step.numbers import Number, at_least, ratio, times
+from autoaccum.step.numbers import Number, at_least, times
 from autoaccum.step.objective import Objective
 from autoaccum.step.outputs import DeviceOutputs
 from autoaccum.step.scoring import Scoring
 from autoaccum.step.snapshot import Snapshot
 from autoaccum.step.terms import Key, Returned, Term
-from autoaccum.step.unsplit import GuardedLoss
 from autoaccum.step.workspace import Piece
 
 _NOTHING = contextlib.nullcontext()
@@ -187,157 +183,3 @@ class Training(Scoring):
             self.space.ranks.reduce(list(self.gradients.leaves.values()))
         self.gradients.commit()
         return outputs
-
-
-class OneBatch(Training):
-    """One pass if one weight per micro-batch suits all terms; otherwise the counts come first."""
-
-    _whole_loss: Tensor | None = None
-
-    def final_loss(self) -> Number:
-        return super().final_loss() if self._whole_loss is None else self._whole_loss
-
-    def rehearse(self, piece: Piece) -> None:
-        objective = self.objective
-        with objective.scalars.recording() as values:
-            loss = objective.call(piece)[0]
-        if isinstance(loss, Tensor):  # Learning this later could compile the model twice.
-            objective.scalars.learn(GuardedLoss(loss, piece.samples, objective.rule, values))
-        self.push([(root, 1.0) for root in self.explore(loss)])
-
-    def run(self, batch: Batch | None, plan: Plan) -> None:
-        objective, size = self.objective, self.space.peers.size
-        self._whole_loss = None
-        if not self._is_split:
-            self._run_unsplit(next(self.space.pieces(batch, plan)))
-            return
-        counted = self._count(batch, plan) if objective.counts_first else None
-        if counted and not counted.is_proportional():
-            for piece in self.space.pieces(batch, plan, ahead=self.ahead):
-                self._push_counted(piece, counted)
-            self.gradients.scale(size)  # The ranks' gradients are averaged.
-            self.pending = counted
-            return
-        ledger = objective.ledger()
-        self._guess: tuple[Key, Number] | None = None
-        for piece in self.space.pieces(batch, plan, ahead=self.ahead):
-            assert batch is not None
-            self._push_weighted(piece, batch, ledger)
-        self.pending = self.over_ranks(ledger)
-        objective.counts_first = not self.pending.is_proportional()
-        if objective.counts_first and not counted:
-            raise Again
-        if objective.counts_first:
-            self.pending.doubt = "its counts change from one run of a micro-batch to the next"
-        if self._guess:
-            key, guess = self._guess
-            self.gradients.scale(ratio(times(guess, size), self.pending.divisor(key)))
-
-    def _run_unsplit(self, piece: Piece) -> None:
-        objective = self.objective
-        with objective.scalars.recording() as values:
-            loss, outputs = objective.call(piece)
-        roots = self.explore(loss)
-        self.deliver(outputs, piece)
-        self.pending = ledger = objective.ledger()
-        if not isinstance(loss, Tensor):
-            found = terms.read(loss, piece.samples, objective.rule, {})
-            ledger.add(found, piece.samples)
-            self.push_terms(found, lambda key: ratio(1.0, ledger.divisor(key)))
-            return
-        guarded = GuardedLoss(loss, piece.samples, objective.rule, values)
-        if objective.scalars.learn(guarded) and guarded.any_empty:  # The host waits, this once.
-            raise Again
-        self._whole_loss = guarded.value()
-        ledger.samples, ledger.differentiable = piece.samples, bool(roots)
-        self.push([(root, 1.0) for root in roots])
-
-    def _push_weighted(self, piece: Piece, batch: Batch, ledger: Ledger) -> None:
-        loss, outputs = self.objective.call(piece)
-        roots = self.explore(loss)
-        self.deliver(outputs, piece)
-        found = terms.read(loss, piece.samples, self.objective.rule, {})
-        lead = found[0]
-        self._guess = self._guess or (lead.key, self.guess_divisor(lead, piece, batch))
-        guess = self._guess[1]
-        if piece.real:
-            ledger.add(found, piece.samples)
-        unusual = isinstance(lead.count, Tensor) or not lead.count
-        if not piece.real or (len(found) == 1 and lead.divided and unusual):
-            # Starting below the user's division keeps a 0/0 out of the gradients.
-            self.push_terms(found, lambda _: piece.real / guess)
-        elif isinstance(loss, Tensor):
-            weight = 1.0 if lead.count is None else lead.count / guess
-            self.push([(root, weight) for root in roots])
-        else:
-            counts: dict[Key, Any] = {term.key: term.count for term in found}
-            self.push_terms(
-                found,
-                lambda k: (1.0 if k == lead.key else ratio(counts[lead.key], counts[k])) / guess,
-            )
-
-    def _count(self, batch: Batch | None, plan: Plan) -> Ledger:
-        before, ledger = self.space.snapshot(), self.objective.ledger()
-        self.objective.expect_several_terms()
-        with self.objective.without_activations():
-            for piece in self.space.pieces(batch, plan, duplicate=True):
-                found = self.objective.valued_terms(piece)[1]
-                if piece.real:
-                    ledger.add(found, piece.samples)
-        self.space.ranks.reset()
-        before.restore()
-        return self.over_ranks(ledger)
-
-    def _push_counted(self, piece: Piece, counted: Ledger) -> None:
-        loss, outputs = self.objective.call(piece)
-        self.explore(loss)
-        self.deliver(outputs, piece)
-        found = terms.read(loss, piece.samples, self.objective.rule, {})
-        self.push_terms(found, lambda key: ratio(float(piece.real), counted.divisor(key)))
-
-
-class Stream(Training):
-    """Batches that are read once: each term gets a backward pass and gradients of its own."""
-
-    def __init__(self, objective: Objective, planner: Planner, scaler: Any, stream: bool) -> None:
-        super().__init__(objective, planner, scaler, stream)
-        self._guesses: dict[Key, Number] = {}
-
-    def run(self, batch: Batch | None, plan: Plan) -> None:
-        ledger = self.objective.ledger()
-        self._new_guesses = dict(self._guesses)
-        for piece in self.space.pieces(batch, plan, ahead=self.ahead):
-            assert batch is not None
-            self._push_each(piece, batch, ledger)
-        self.pending = self.over_ranks(ledger)
-
-    def _push_each(self, piece: Piece, batch: Batch, ledger: Ledger) -> None:
-        loss, found, outputs = self.objective.valued_terms(piece)
-        self.explore(loss)
-        if piece.real:
-            ledger.add(found, piece.samples)
-            self.deliver(outputs, piece)
-        guesses = self._new_guesses
-        for term in found:
-            if term.key not in guesses:
-                guesses[term.key] = self.guess_divisor(term, piece, batch)
-            self.gradients.select(term.key)
-            last = term is found[-1]
-            self.push_terms([term], lambda key: piece.real / guesses[key], retain_graph=not last)
-
-    def keep(self) -> None:
-        super().keep()
-        self._guesses = self._new_guesses
-        self.gradients.keep_batch()
-
-    def reserve(self, device: torch.device) -> int:
-        leaves = (leaf for leaf in self.gradients.leaves.values() if leaf.device == device)
-        return super().reserve(device) + (0 if self.gradients.held else bytes_of(leaves))
-
-    def finish(self) -> Any:
-        size, divisor = self.space.peers.size, self.ledger.divisor
-        guesses = self._guesses.items()
-        self.gradients.merge(
-            outlasting_oom(lambda: {k: ratio(times(g, size), divisor(k)) for k, g in guesses})
-        )
-        return super().finish()

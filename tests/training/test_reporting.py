@@ -4,6 +4,7 @@ import io
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import rich.console
@@ -112,6 +113,17 @@ def test_json_lines_hold_each_step_with_the_rate_that_it_used(tmp_path, interval
         "epoch": 2,
         "results": results,
     }
+
+
+def test_json_lines_keep_every_field_of_a_stored_log_of_format_1(tmp_path):
+    stored = (Path(__file__).parents[1] / "fixtures/log-format-1.jsonl").read_text()
+    path = tmp_path / "run.jsonl"
+    path.write_text(stored)
+    logged_run(JsonLinesLogger(path), max_duration=1).fit()
+    assert path.read_text().startswith(stored)
+    old, new = (text.splitlines() for text in (stored, path.read_text()[len(stored) :]))
+    for before, now in zip(map(json.loads, old), map(json.loads, new), strict=True):
+        assert all(type(now[name]) is type(value) for name, value in before.items())
 
 
 def test_json_lines_go_on_after_a_killed_runs_torn_line(tmp_path):
