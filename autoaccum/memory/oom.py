@@ -71,6 +71,7 @@ _POSSIBLE = _any_of(
     "Unable to find a valid cuDNN algorithm",
     r"CUDNN_STATUS_NOT_SUPPORTED\.",
     "(CUBLAS|CUDNN)_STATUS_NOT_INITIALIZED",
+    r"Expected mha_graph(\.|->)execute",  # cuDNN's attention, on too many rows among others.
     "CUDA error: invalid configuration argument",  # A grid of more than 65,535 rows.
     r"(Input|Output|Padded input) (tensor|size) is too large",
     r"\Acould not create a primitive\s*\Z",

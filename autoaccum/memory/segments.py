@@ -43,9 +43,8 @@ def _may_choose() -> bool:
     # Before 2.10, `torch.cuda.MemPool` refuses to work beside them.
     if torch.__version__ < "2.10" or not hasattr(torch._C, "_accelerator_setAllocatorSettings"):
         return False
-    configured = _settings() or any(map(os.environ.get, _VARIABLES))
     native = torch.cuda.get_allocator_backend() == "native" and not torch.version.hip
-    return supported and native and not configured
+    return supported and native and not (any(map(os.environ.get, _VARIABLES)) or _settings())
 
 
 def _switch_on(device: torch.device) -> bool:

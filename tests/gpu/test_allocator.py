@@ -117,14 +117,14 @@ def test_a_limit_works_with_cuda_malloc_async():
 def test_a_limit_stays_within_the_users_fraction_and_is_put_back():
     model = wide()
     total = torch.cuda.get_device_properties(CUDA).total_memory
-    with memory_limit(0.25, model):
-        for size, expected in ((0.125, 0.125), (0.5, 0.25)):
+    with memory_limit(1 / 16, model):
+        for size, expected in ((1 / 32, 1 / 32), (0.5, 1 / 16)):
             with pytest.raises(KeyError), memory_limit(size, model) as memory:
                 assert memory.available() == pytest.approx(
                     expected * total - torch.cuda.memory_allocated(), abs=MIB
                 )
                 raise KeyError
-            assert torch.cuda.get_per_process_memory_fraction(CUDA) == pytest.approx(0.25)
+            assert torch.cuda.get_per_process_memory_fraction(CUDA) == pytest.approx(1 / 16)
 
 
 def test_an_enclosing_limit_is_named_when_nothing_fits():

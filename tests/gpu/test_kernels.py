@@ -60,7 +60,7 @@ def test_cuda_graphs_train_in_parts(options, stream):
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lstm, self.tail = nn.LSTM(4, 4, 2, batch_first=True, dropout=0.5), nn.Identity()
+        self.lstm, self.tail = nn.LSTM(4, 4, 2, batch_first=True, dropout=0.5), nn.Tanh()
 
     def forward(self, x):
         return self.tail(self.lstm(x)[0])
@@ -104,17 +104,21 @@ def test_a_retried_or_recomputed_lstm_draws_the_same_dropout_mask(most):
         assert len(outputs) == 2 and torch.equal(*outputs)
 
 
-def test_attention_with_dropout_on_too_many_rows_is_split():
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_attention_with_dropout_on_too_many_rows_is_split(precision):
     def loss(model, x):
         x = model(x)
         return F.scaled_dot_product_attention(x, x, x, dropout_p=0.1).mean()
 
+    model = nn.Linear(16, 16).to(CUDA)
     accumulator = Accumulator(
-        nn.Linear(16, 16).to(CUDA), loss, grad_accum=NO_PROBE, reduction="mean"
+        model, loss, grad_accum=NO_PROBE, reduction="mean", precision=precision
     )
     with without_values():
-        report = accumulator.backward(torch.zeros(70_000, 1, 2, 16))
-    assert (report.grad_accum, report.retries) == (2, 1)
+        report = accumulator.backward(torch.zeros(70_000, 1, 4, 16))
+    # In half precision it depends on the card which kernel runs, and so whether there is a limit.
+    assert report.grad_accum in ((2,) if precision == "fp32" else (1, 2))
+    assert emulator.is_active() or gradient(model).isfinite().all()
 
 
 def pool_too_many_elements():

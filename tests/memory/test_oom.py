@@ -50,6 +50,9 @@ RETRIED = [
     RuntimeError("could not create a primitive"),
     RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"),
     RuntimeError("integer out of range"),
+    RuntimeError(
+        "Expected mha_graph.execute(handle, variant_pack, workspace).is_good() to be true"
+    ),
     RuntimeError("value cannot be converted to type int32_t without overflow"),
     RuntimeError(
         "Efficient attention backward cannot handle dropout when the batch size exceeds ("
