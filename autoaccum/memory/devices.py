@@ -40,10 +40,15 @@ class CpuMemory(Memory):
     def usage(self) -> Usage:
         if trackers := self._trackers():
             return Usage(trackers[-1].peak, allocated=trackers[-1].live)
-        return Usage(host.peak_ram())
+        return Usage(None)
+
+    @property
+    def peak(self) -> int | None:
+        trackers = self._trackers()
+        return trackers[-1].peak if trackers else host.peak_ram()
 
     def _trackers(self) -> list[Tracker]:
-        return active_trackers() + ([self._tracker] if self._tracker else [])
+        return [*active_trackers(), self._tracker] if self._tracker else active_trackers()
 
     def _enforce(self, residents: Residents) -> Tracker:
         assert self._tracker is not None

@@ -5,6 +5,7 @@ only when it rises. Other batches are judged by one of about their load, sampled
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from autoaccum.memory.base import Memory, Usage
@@ -12,6 +13,8 @@ from autoaccum.memory.policy import Plan, Shape, load_of
 
 _CLASSES_PER_DOUBLING = 4
 _SAMPLED_PASSES = 2  # The second micro-batch is the first to run beside the gradients.
+
+Guess = Callable[[Shape, Plan], float | None]
 
 
 class Reading(NamedTuple):
@@ -58,18 +61,20 @@ class Gauge:
         rate = self._rise_per_load.get(_class_of(shape, plan))
         return None if rate is None else rate * load_of(shape, plan.parts)
 
-    def finish(self, shape: Shape, plan: Plan, retried: bool, guess: float | None) -> Reading:
-        """`guess` is the probe's idea of the rise, for work that has no backward pass."""
+    def finish(
+        self, shape: Shape, plan: Plan, retried: bool, guess: Guess | None = None
+    ) -> Reading:
+        """`guess` gives the probe's idea of the rise, for work that has no backward pass."""
         start, end = self._start, self._end
         thrashing = self._is_thrashing(shape, 0 if retried else end.flushes - start.flushes)
         self._last = shape, end.flushes
         if start.allocated is None or start.peak is None or end.peak is None:
-            return Reading(end.peak, None, thrashing)
+            return Reading(self._memory.peak, None, thrashing)
         exact = end.peak > start.peak
         if highest := end.peak if exact and not retried else self._highest:
             rate = (highest - start.allocated) / load_of(shape, plan.parts)
             self._rise_per_load[_class_of(shape, plan)] = rate
-        rise = self.expected_rise(shape, plan) or guess
+        rise = self.expected_rise(shape, plan) or (guess(shape, plan) if guess else None)
         peak = end.peak if exact or not rise else min(end.peak, round(start.allocated + rise))
         return Reading(peak, rise, thrashing)
 

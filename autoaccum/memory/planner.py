@@ -107,7 +107,7 @@ class Planner:
 
     def record(self, shape: Shape, plan: Plan, failed: Plan | None, retried: bool) -> int | None:
         """Learns from a batch that last failed at `failed` and ran at `plan`. Gives its peak."""
-        reading = self.gauge.finish(shape, plan, retried, self._probed_rise(shape, plan))
+        reading = self.gauge.finish(shape, plan, retried, self._probed_rise)
         self._batches += 1
         if failed:
             self._learn_from_failure(shape, failed, plan)

@@ -109,7 +109,7 @@ class Search:
         if batch is None:
             return self._space.memory.peak
         if batch.refusal or batch.borrowed:
-            return self._planner.gauge.finish(batch.shape, plan, retried, None).peak
+            return self._planner.gauge.finish(batch.shape, plan, retried).peak
         return self._planner.record(batch.shape, plan, next(reversed(self._failed), None), retried)
 
     def _log(self, change: str) -> None:

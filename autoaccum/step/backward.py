@@ -149,7 +149,8 @@ class Training(Scoring):
         """Stands in for the batch's count until that is known, keeping fp16 gradients in range."""
         if term.count is None:
             return 1.0
-        guess = at_least(term.count, term.capacity or piece.samples)
+        least = term.capacity or piece.samples
+        guess = least if term.is_bounded else at_least(term.count, least)
         guess = times(guess, batch.samples / piece.samples)
         # FSDP2 adds up the ranks' gradients during backward, so they need the same one.
         return max(self.space.peers.gather(float(guess))) if self.space.ranks.sharded else guess

@@ -54,6 +54,8 @@ class Gradients:
 
     def drop_unused(self) -> None:
         """Puts None back where no backward pass has added to what `place` put."""
+        if not self._placed:
+            return
         placed, self._placed = self._placed, {}
         idle = {
             key: zeros

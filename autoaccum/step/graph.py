@@ -40,6 +40,7 @@ class Reduction:
     divisor_is_tensor: bool = False
     factor_is_tensor: bool = False
     one_class: bool = False
+    is_weighted: bool = False
     division: Any = None  # The last node that divides it.
 
     @property
@@ -74,10 +75,11 @@ def _shape(edge: Any) -> tuple[int, ...]:
 def seed_for(root: GradientEdge | Tensor, value: Number) -> Tensor:
     """The gradient `value`, in the form that a backward pass from `root` needs."""
     like = root if isinstance(root, Tensor) else root.node._input_metadata[root.output_nr]
-    dtype = torch.float64 if like.dtype is torch.float64 else torch.float32
     if type(value) is not float and isinstance(value, Tensor):
-        seed = value.to(like.device, dtype)
+        # The engine casts it to the root's type.
+        seed = value if value.device == like.device else value.to(like.device)
         return seed.reshape(like.shape) if like.shape else seed
+    dtype = torch.float64 if like.dtype is torch.float64 else torch.float32
     return torch.full(like.shape, value, dtype=dtype, device=like.device)
 
 
@@ -139,15 +141,31 @@ def reductions(
     return found
 
 
+def plain_entropy(loss: Tensor) -> tuple[Tensor, int] | None:
+    """The counted and the total number of targets, if `loss` is an unweighted mean cross-entropy.
+
+    `reductions` finds the same, but for the commonest loss this takes a fraction of the time.
+    """
+    node: Any = loss.grad_fn
+    if node is None or _name(node) != "NllLoss" or node._saved_reduction != 1:
+        return None
+    if getattr(node._raw_saved_total_weight, "unpack_hook", None) or node._saved_weight is not None:
+        return None
+    shape = _shape(node.next_functions[0])
+    return (node._saved_total_weight, shape[0]) if len(shape) == 2 and shape[1] > 1 else None
+
+
 def recomputes_when_read(loss: Tensor) -> bool:
     """Whether the loss's scalars were saved through hooks, as under `checkpoint`."""
     todo: list[Any] = [loss.grad_fn]
     while todo:
         node = todo.pop()
-        for saved in _READ.get(_name(node), ()):
+        name = _name(node)
+        for saved in _READ.get(name, ()):
             if getattr(getattr(node, f"_raw_saved_{saved}", None), "unpack_hook", None):
                 return True
-        todo += [edge[0] for edge in node.next_functions if edge[0] and not _shape(edge)]
+        if name not in _NLL:
+            todo += [edge[0] for edge in node.next_functions if edge[0] and not _shape(edge)]
     return False
 
 
@@ -214,7 +232,8 @@ def _classify(term: Reduction, node: Any, below: Any, number: Callable[[Number],
         term.count = float(term.size)
         if term.name in _NLL:
             term.count = number(node._saved_total_weight)
-            if reduction == 1 and node._saved_weight is not None:
+            term.is_weighted = node._saved_weight is not None
+            if reduction == 1 and term.is_weighted:
                 _silence_when_empty(smoothing or (node,), term.count)
 
 

@@ -10,6 +10,9 @@ from torch import Tensor
 
 Number = float | Tensor
 
+# One kernel, where comparing with 0 and choosing would be three.
+_unless_zero = torch.ops.aten.hardshrink_backward.default
+
 
 def _widest(tensor: Tensor) -> torch.dtype:
     return torch.float32 if tensor.is_mps else torch.float64
@@ -56,11 +59,18 @@ def where(condition: bool | Tensor, value: Number, otherwise: Number) -> Number:
     return torch.where(condition, value, otherwise)
 
 
+def unless_zero(count: Number, value: Number) -> Number:
+    """`value`, or 0 where `count` is, even if `value` is then NaN."""
+    if not isinstance(count, Tensor):
+        return value if count else 0.0
+    if isinstance(value, Tensor) and value.dtype is count.dtype and count.is_floating_point():
+        return _unless_zero(value, count, 0)
+    return where(count == 0, 0.0, value)
+
+
 def ratio(numerator: Number, denominator: Number) -> Number:
     """The quotient, or 0 where there is nothing to divide by."""
-    if isinstance(denominator, Tensor):
-        return torch.where(denominator == 0, 0.0, numerator / denominator)
-    return numerator / denominator if denominator else 0.0
+    return 0.0 if is_zero(denominator) else unless_zero(denominator, numerator / denominator)
 
 
 def at_least(value: Number, floor: float) -> Number:

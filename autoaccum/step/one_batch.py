@@ -73,7 +73,7 @@ class OneBatch(Training):
             self.push_terms(found, lambda key: ratio(1.0, ledger.divisor(key)))
             return
         guarded = GuardedLoss(loss, piece.samples, objective.rule, values)
-        if objective.scalars.learn(guarded) and guarded.any_empty:  # The host waits, this once.
+        if objective.scalars.learn(guarded) and guarded.any_empty():  # The host waits, this once.
             raise Again
         self._whole_loss = guarded.value()
         ledger.samples, ledger.differentiable = piece.samples, bool(roots)

@@ -71,6 +71,8 @@ class DeviceOutputs(Outputs):
         return True
 
     def joined(self) -> Any:
+        if not self:
+            return None
         if not self.offloading:
             return outlasting_oom(self._join, self._joined_on_host)
         outputs = self._joined_on_host()

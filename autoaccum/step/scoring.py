@@ -84,10 +84,11 @@ class Scoring(Job):
                 self.space.warned.add(topic)
 
     def _loss_to_report(self) -> Tensor:
-        loss, dtype = self.final_loss(), self.objective.dtype
-        dtype = torch.promote_types(dtype, torch.float32)  # bf16 would hide slow progress.
+        loss = self.final_loss()
+        # Not bf16, which would hide slow progress.
+        dtype = torch.float64 if self.objective.dtype is torch.float64 else torch.float32
         if isinstance(loss, Tensor):
-            return loss.to(dtype)
+            return loss if loss.dtype is dtype else loss.to(dtype)
         return torch.full((), loss, dtype=dtype, device=self.space.device)
 
     def _doubts(self) -> Iterator[tuple[str, str]]:

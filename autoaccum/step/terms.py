@@ -18,6 +18,7 @@ from autoaccum.step.numbers import (
     is_zero,
     ratio,
     times,
+    unless_zero,
     where,
 )
 
@@ -36,6 +37,7 @@ class Term:
     count: Number | None  # None for a plain sum.
     roots: list[tuple[GradientEdge | Tensor, Number]]  # Each with d(total) / d(root).
     capacity: float = 0.0  # The most that an unweighted count could have been.
+    is_bounded: bool = False  # Whether the count is known to be within the capacity.
     divided: bool = False  # Whether the user's own division by the count may have been by zero.
     constant: Number | None = None  # A divisor that is taken to be the same in every micro-batch.
     doubt: str | None = None
@@ -136,6 +138,11 @@ def read(loss: Returned, samples: int, rule: Rule, values: Mapping[Any, Number])
     """The terms of `loss`. Without recorded `values`, the first term gets the whole value."""
     if not isinstance(loss, Tensor):
         return [_declared(index, term) for index, term in enumerate(loss)]
+    is_plain = not (rule.reduction or rule.penalties or rule.by_samples)
+    if is_plain and (entropy := graph.plain_entropy(loss)):
+        count = as_number(entropy[0])
+        total = unless_zero(count, loss.detach() * count)
+        return [Term(("NllLoss", 0), total, count, [(loss, count)], entropy[1], is_bounded=True)]
     value = as_number(loss)
     if rule.reduction or loss.grad_fn is None:
         return [_opaque(loss, value, samples, rule.reduction)]
@@ -206,7 +213,7 @@ def _term(key: Key, reduction: Reduction, samples: int, rule: Rule) -> Term:
         return term
     by_length = role == "length" and not reduction.divisor_is_tensor and bool(divisor == samples)
     count = divisor if by_length else counted(reduction)
-    total = where(divisor == 0, 0.0, value * divisor)
+    total = unless_zero(divisor, value * divisor)
     unsure = _may_be_clamped(reduction, count) if role == "count" else 0.0
     return Term(
         key,
@@ -222,10 +229,11 @@ def _term(key: Key, reduction: Reduction, samples: int, rule: Rule) -> Term:
 def _mean(key: Key, reduction: Reduction, value: Number, slope: Number) -> Term:
     count = reduction.count
     term = Term(key, 0.0, count, [(reduction.edge, times(slope, count))], reduction.size)
+    term.is_bounded = not (reduction.is_weighted or reduction.divisor_is_tensor)
     if reduction.divisor_is_tensor:  # As in `(x * mask).mean() / mask.mean()`.
         term.roots, term.divided = [(reduction.edge, times(reduction.factor, count))], True
         term.count = count = count * reduction.divisor  # type: ignore[operator]
-    term.total = where(count == 0, 0.0, value * count)
+    term.total = unless_zero(count, value * count)
     if reduction.one_class:
         term.doubt = "a cross-entropy has one class, as if the batch's samples were its classes"
     return term

@@ -13,11 +13,9 @@ from autoaccum.memory.tracker import bytes_of
 from autoaccum.step import graph
 from autoaccum.step.batchnorm import wrapped_forward
 from autoaccum.step.graph import Kind, Reduction
-from autoaccum.step.numbers import Number, as_is
+from autoaccum.step.numbers import Number, as_is, unless_zero
 from autoaccum.step.recording import Recorder
 from autoaccum.step.terms import Rule
-
-Flag = bool | Tensor
 
 _NOWHERE, _OUTSIDE_MODEL, _OUTSIDE_BACKBONE, _EVERYWHERE = range(4)
 _NO_VALUES: Any = contextlib.nullcontext({})
@@ -30,32 +28,41 @@ class GuardedLoss:
         self, loss: Tensor, samples: int, rule: Rule, values: Mapping[Any, Number]
     ) -> None:
         self._loss = loss.detach().reshape(()) if loss.ndim else loss.detach()
-        readable = loss.grad_fn is not None and not rule.reduction
-        if readable and graph.recomputes_when_read(loss):
-            readable = not loss.isfinite()  # Waiting costs less than another forward pass.
-        terms = graph.reductions(loss, values, samples, rule.open_stacks, as_is) if readable else []
-        self._terms = [(term, _guard(term)) for term in terms]
-        self.any_empty = _either([empty for _, empty in self._terms])
+        self._terms: list[tuple[Reduction, list[Number]]] = []
+        self._counts: list[Any] = []
+        if loss.grad_fn is None or rule.reduction:
+            return
+        if entropy := graph.plain_entropy(loss):
+            self._counts = [entropy[0]]
+        # Waiting for the device costs less than another forward pass.
+        elif not (graph.recomputes_when_read(loss) and loss.isfinite()):
+            terms = graph.reductions(loss, values, samples, rule.open_stacks, as_is)
+            self._terms = [(term, _guard(term)) for term in terms]
+            self._counts = [count for _, counts in self._terms for count in counts]
 
     @property
     def lacks_values(self) -> bool:
         """Whether a term's NaN may hide other terms, whose values the graph does not keep."""
-        several = len(self._terms) > 1 and self.any_empty is not False
+        several = len(self._terms) > 1 and bool(self._counts)
         return several and any(term.value is None for term, _ in self._terms)
+
+    def any_empty(self) -> bool:
+        """Makes the host wait."""
+        return not all(self._counts)
 
     def value(self) -> Tensor:
         """The loss as a tensor of its own, without the empty terms."""
-        if self.any_empty is False:
+        if not self._counts:
             return self._loss.clone()
-        shares = [
-            _unless(empty, term.value)
-            for term, empty in self._terms
-            if len(self._terms) > 1 and isinstance(term.value, Tensor)
-        ]
-        if not shares:
-            return _unless(self.any_empty, self._loss)
+        if len(self._terms) < 2 or self.lacks_values:
+            return _unless_empty(self._counts, self._loss)
+        shares = [_unless_empty(counts, term.value) for term, counts in self._terms]
         rest = functools.reduce(operator.add, shares)
-        return rest if self.any_empty is True else torch.where(self.any_empty, rest, self._loss)
+        if not all(isinstance(count, Tensor) for count in self._counts):
+            return rest
+        # The loss itself wherever it is sound, since it may hold constants that are in no term.
+        sound = functools.reduce(torch.logical_and, self._counts).bool()
+        return torch.where(sound, self._loss, rest)
 
 
 class Scalars:
@@ -90,25 +97,24 @@ class Scalars:
             yield recorder.values
 
 
-def _guard(term: Reduction) -> Flag:
-    """Whether the term is empty; False where that is certain without looking at the device."""
+def _guard(term: Reduction) -> list[Number]:
+    """What the term is divided by, as far as that is 0 or may be."""
     if term.kind not in (Kind.MEAN, Kind.SUM):
-        return False
-    flags: list[Flag] = [term.count == 0] if term.kind is Kind.MEAN else []
-    if term.divisor is not None and (by_zero := term.divisor == 0) is not False:
-        term.division.register_hook(lambda grads, _: (_unless(by_zero, grads[0]), *grads[1:]))
-        flags.append(by_zero)
-    return _either(flags)
+        return []
+    counts = [term.count] if term.kind is Kind.MEAN and _may_be_zero(term.count) else []
+    if (divisor := term.divisor) is not None and _may_be_zero(divisor):
+        term.division.register_hook(
+            lambda grads, _: (_unless_empty([divisor], grads[0]), *grads[1:])
+        )
+        counts.append(divisor)
+    return counts
 
 
-def _either(flags: list[Flag]) -> Flag:
-    if any(flag is True for flag in flags):
-        return True
-    unknown = [flag for flag in flags if flag is not False]
-    return functools.reduce(operator.or_, unknown) if unknown else False
+def _may_be_zero(count: Number) -> bool:
+    return isinstance(count, Tensor) or count == 0
 
 
-def _unless(empty: Flag, value: Tensor) -> Tensor:
-    if isinstance(empty, Tensor):
-        return value.masked_fill(empty.reshape(()), 0)
-    return torch.zeros_like(value) if empty else value
+def _unless_empty(counts: list[Number], value: Any) -> Tensor:
+    for count in counts:
+        value = unless_zero(count, value) if isinstance(count, Tensor) else torch.zeros_like(value)
+    return value

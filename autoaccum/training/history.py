@@ -24,6 +24,8 @@ class Record:
         return self._steps
 
     def add(self, report: StepReport) -> None:
+        if self._on_device and self._on_device[0].loss.device != report.loss.device:
+            self._fetch()
         if report.outputs is not None:
             report = dataclasses.replace(report, outputs=None)
         # Losses leave the device many at a time, since the host has to wait for each transfer.
@@ -38,9 +40,11 @@ class Record:
     def _fetch(self) -> None:
         if reports := self._on_device:
             with uncounted():
-                losses = torch.stack([r.loss.to(reports[0].loss.device) for r in reports]).cpu()
-            pairs = zip(reports, losses, strict=True)
-            self._steps += [dataclasses.replace(report, loss=loss) for report, loss in pairs]
+                losses = torch.stack([report.loss for report in reports]).cpu()
+            self._steps += [
+                StepReport(loss, r.samples, r.grad_accum, r.retries, r.peak_memory)
+                for r, loss in zip(reports, losses, strict=True)
+            ]
             self._on_device = []
 
     def state_dict(self) -> dict[str, Any]:
