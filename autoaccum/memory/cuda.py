@@ -15,6 +15,7 @@ from autoaccum.memory.segments import expandable_segments
 _MIB = 2**20
 _SEGMENT = 20 * _MIB  # The allocator takes memory from the driver in steps of up to this size.
 _LOST_TO_ROUNDING = 16 * _MIB
+_LEAST_TO_EXPAND = 1024 * _MIB  # Below, pages of 20 MiB waste more than fixed segments do.
 _FOR_NCCL = 512 * _MIB
 
 
@@ -54,7 +55,7 @@ class CudaMemory(Memory):
         self._reserved_before = 0
 
     def prevent_fragmentation(self) -> None:
-        if self._segments is None:
+        if self._segments is None and self.capacity() >= _LEAST_TO_EXPAND:
             stack = contextlib.ExitStack()
             stack.enter_context(expandable_segments(self.device))
             self._segments = weakref.finalize(self, stack.close)

@@ -77,22 +77,24 @@ def test_the_users_allocator_settings_stand_and_the_job_still_trains():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch's segments are left alone")
-def test_segments_expand_only_while_a_run_is_short_of_memory():
-    model, batch, seen = wide(), classification(4000), []
-    for size in (None, limit(128)):
-        trainer = Trainer(
-            model,
-            [batch if size else classification(8)],
-            optimizers=torch.optim.SGD(model.parameters(), 0.1),
-            memory_limit=size,
-            callbacks=lambda report: seen.append(expands()),
-            progress=False,
-        )
-        trainer.fit()
-        seen.append(expands())
-    assert seen == [False, False, True, False]
-    accumulator = Accumulator(model, memory_limit=limit(128))
-    accumulator.backward(batch)
+def test_segments_expand_only_while_a_run_is_short_of_a_gibibyte_or_more():
+    model, batch, seen = wide(), classification(16_000), []
+    with without_values():
+        for samples, spare_mib in ((8, 1024), (16_000, 1024), (4000, 128)):
+            trainer = Trainer(
+                model,
+                [classification(samples)],
+                optimizers=torch.optim.SGD(model.parameters(), 0.1),
+                memory_limit=limit(spare_mib),
+                reduction="mean",
+                callbacks=lambda report: seen.append(expands()),
+                progress=False,
+            )
+            trainer.fit()
+            assert not expands()
+        assert seen == [False, True, False]
+        accumulator = Accumulator(model, memory_limit=limit(1024), reduction="mean")
+        accumulator.backward(batch)
     assert expands()
     del accumulator
     gc.collect()
@@ -108,6 +110,9 @@ def train_on_the_async_allocator():
         assert report.grad_accum > 1
         assert_matches(report, model, expected)
     torch.empty(512 * MIB, dtype=torch.uint8, device=CUDA)  # The limit is gone.
+    with without_values():  # Enough memory for the allocator's settings to be looked at.
+        accumulator = Accumulator(model, memory_limit="1GiB", reduction="mean")
+        assert accumulator.backward(classification(16_000)).grad_accum > 1
 
 
 def test_a_limit_works_with_cuda_malloc_async():
