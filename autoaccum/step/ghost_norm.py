@@ -108,7 +108,8 @@ def gradients(
     # Normalised before it meets the gradient, or the product could leave float16's range.
     sums = _group_sums([torch.sub(x, mean, out=out).mul_(invstd).mul_(g), g], wide)
     # The gradient is scale * (g - mean(g) - y * mean(g * y)), where y = (x - mean) * invstd.
-    slope, offset = (sums * scale).mul_(-groups * channels / inputs.numel())
+    share = groups * channels / inputs.numel()
+    slope, offset = torch.addcmul(_zero(wide, inputs.device), sums, scale, value=-share)
     offset.addcmul_(slope.mul_(invstd), mean, value=-1)
     # The small terms come first, so that half precision does not round them away.
     torch.addcmul(offset, x, slope, out=out).addcmul_(g, scale)
@@ -160,6 +161,11 @@ def _track(
 def _decay(groups: int, momentum: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """How much of each group's contribution outlasts the groups after it."""
     return torch.logspace(groups - 1, 0, groups, 1 - momentum, dtype=dtype, device=device)
+
+
+@functools.cache  # Lets a product and its constant factor be one kernel.
+def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=device)
 
 
 def _group_sums(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:

@@ -307,16 +307,18 @@ class Operators(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def test_64_groups_take_about_three_times_the_operators_of_none():
+def test_64_groups_take_at_most_three_times_the_operators_of_none():
     def count(group):
         model, batch = on_device(ResNet()), (torch.randn(128, 3, 4, 4), torch.arange(128) % 10)
         accumulator = Accumulator(model, grad_accum=1, batchnorm_group=group)
+        accumulator.backward(batch)
+        model.zero_grad()
         with Operators() as operators:
             accumulator.backward(batch)
         return operators
 
     grouped, plain = count(2), count(None)
-    assert grouped.kernels <= 3.5 * plain.kernels
+    assert grouped.kernels <= 3 * plain.kernels
     assert grouped.calls == count(32).calls
     assert grouped.calls <= 5 * plain.calls
 
