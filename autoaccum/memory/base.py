@@ -61,6 +61,9 @@ class Memory:
 
     def free(self) -> None:
         gc.collect()
+        self.empty_cache()
+
+    def empty_cache(self) -> None:
         backend = getattr(torch, self.device.type, None)
         if backend is not None and hasattr(backend, "empty_cache"):
             backend.empty_cache()

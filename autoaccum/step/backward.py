@@ -85,7 +85,7 @@ class Training(Scoring):
         """The optimizer's step cannot be retried, so this attempt fails in its place."""
         space = self.space
         if self._is_short and self.planner.is_new:
-            space.memory.free()  # Or the optimizer's state would settle among the activations.
+            space.memory.empty_cache()  # Or the optimizer's state would settle in it.
         for card in space.cards if self._can_go_finer and space.optimizers else ():
             blocks = partial(step_blocks, space.optimizers, card.device)
             card.require_unfragmented(blocks, always=self._is_short)
