@@ -16,6 +16,7 @@ from autoaccum.memory.sizes import format_size
 logger = logging.getLogger("autoaccum")
 
 _READ_EVERY = 50  # Batches between readings of the free memory.
+_FORGIVE_EVERY = 500  # Batches, since what looked like a near miss may have been a brief shortage.
 _NOISE = 0.1  # Smaller changes in memory are ignored, so that the split is repeatable.
 _FINE_NOISE = 0.02  # The same, for a reading that is taken because something has changed.
 _WORTH_A_TRY = 1.25  # The least gain in parts for which the probe's word is doubted.
@@ -55,7 +56,8 @@ class Planner:
             0.0,
         )  # When the room for copying ahead was read, and what it was.
         self._may_doubt = True
-        self._occupants = 0
+        self._occupants = self._reserved = 0
+        self._has_less_room = False  # At the latest OOM, than the probe counted on.
         self._stretch = 1.0  # How much more than the probe expects is thought to fit.
         self._batches = 0
         # The least split for the latest shape, which holds until the free memory matters.
@@ -105,10 +107,18 @@ class Planner:
             self._spare = self._batches, (self._memory.usable() or 0) - reserve()
         return rise is not None and rise + more <= self._spare[1] * (1 - _NOISE / 2)
 
+    def ran_out(self) -> None:
+        """Comes after an OOM, once the attempt's memory is free again."""
+        if self._is_tight and self._room is not None:
+            room = (self._memory.usable() or 0) - self._reserved
+            self._has_less_room = room < self._room * (1 - _NOISE / 2)
+
     def record(self, shape: Shape, plan: Plan, failed: Plan | None, retried: bool) -> int | None:
         """Learns from a batch that last failed at `failed` and ran at `plan`. Gives its peak."""
         reading = self.gauge.finish(shape, plan, retried, self._probed_rise)
         self._batches += 1
+        if self._batches % _FORGIVE_EVERY == 0:
+            self._costs.shares, self._shape = {}, None
         if failed:
             self._learn_from_failure(shape, failed, plan)
         elif reading.thrashing and self.retries:
@@ -143,7 +153,8 @@ class Planner:
 
     def _read_room(self, reserve: Callable[[], int], noise: float = _NOISE) -> None:
         if (usable := self._memory.usable()) is not None:
-            room = usable - reserve()
+            self._reserved = reserve()
+            room = usable - self._reserved
             if self._room is None or not math.isclose(room, self._room, rel_tol=noise):
                 # A higher reading may only confirm what the stretch had found.
                 before = self._room or 0
@@ -198,7 +209,8 @@ class Planner:
             self._stretch_to(shape, ceil_div(shape.units, fitted.parts))
             self._may_doubt = False
             return
-        if self._is_tight and failed.parts == self._fewest and not fitted.recompute:
+        as_probed = self._is_tight and failed.parts == self._fewest and not self._has_less_room
+        if as_probed and not fitted.recompute:
             used = ceil_div(shape.units, failed.parts) / self._capacity(shape)
             if self._costs.step_back(shape.size, used):
                 self._shape = None

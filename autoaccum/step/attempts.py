@@ -84,6 +84,7 @@ class Search:
             self._log("keeping the extra outputs on the host")
             return plan
         self._failed.append(plan)
+        self._planner.ran_out()
         if failure.doubtful:
             self._doubtful.append(failure.doubtful)
             if (

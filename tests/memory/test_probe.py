@@ -208,3 +208,19 @@ def test_a_near_miss_of_the_probe_costs_a_little_and_not_half():
     first, second = (accumulator.backward(batch) for _ in range(2))
     assert (first.retries, second.retries) == (1, 0)
     assert probed < second.grad_accum <= 1.25 * probed
+
+
+@pytest.mark.parametrize(("visible", "steps"), [(True, 80), (False, 500)])
+def test_a_batch_that_just_fits_runs_whole_again_after_a_shortage(visible, steps):
+    model, batch = mlp(hidden=512), classification(64)
+    accumulator = Accumulator(model)
+    with memory_limit("1MiB", model):
+        assert accumulator.backward(batch).grad_accum == 1
+        ballast = torch.zeros(2**19 * visible, dtype=torch.uint8)
+        with fail_in(model[0], lambda rows: rows == 64 and not visible):
+            assert accumulator.backward(batch).retries == 1
+        del ballast
+        for _ in range(steps):
+            model.zero_grad()
+            report = accumulator.backward(batch)
+    assert report.grad_accum == 1
