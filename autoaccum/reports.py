@@ -25,6 +25,7 @@ class StepReport:
         retries: How often the step ran out of memory and was run again.
         peak_memory: The device's peak in bytes, where it is known.
         outputs: The extra outputs of `compute_loss`, detached and joined in order.
+        whole_loss: Whether the loss ran once, on the whole batch, and its module calls were split.
     """
 
     loss: Tensor
@@ -33,3 +34,4 @@ class StepReport:
     retries: int
     peak_memory: int | None = None
     outputs: Any = field(default=None, repr=False)
+    whole_loss: bool = False
