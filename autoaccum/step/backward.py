@@ -1,7 +1,7 @@
 """The base of the training jobs, which weight micro-batches to give the batch's gradient."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from autoaccum.step.modes import replays_cuda_graphs
 from autoaccum.step.numbers import Number, at_least, times
 from autoaccum.step.objective import Objective
 from autoaccum.step.outputs import DeviceOutputs
+from autoaccum.step.placement import Placement
 from autoaccum.step.scoring import Scoring
 from autoaccum.step.snapshot import Snapshot
 from autoaccum.step.terms import Key, Returned, Term
@@ -34,10 +35,12 @@ class Training(Scoring):
 
     def __init__(self, objective: Objective, planner: Planner, scaler: Any, stream: bool) -> None:
         super().__init__(objective, planner, stream)
-        self.gradients = Gradients(())
+        reserve = partial(missing_state_bytes, self.space.optimizers)
+        self._placement = Placement(self.space, reserve)
+        self.gradients = Gradients((), self._placement)
         self._scaler = scaler
         self._outputs = DeviceOutputs(self.space.memory, objective.offloads_outputs)
-        self._is_split = True
+        self._is_split, self._parts = True, 0
         self._is_short = self._ran_out = self._can_go_finer = False
 
     def begin(self) -> None:
@@ -62,6 +65,11 @@ class Training(Scoring):
         self._can_go_finer = (
             batch is not None and not batch.refusal and plan.parts < batch.shape.units
         )
+        self._parts, placement = plan.parts, self._placement
+        placement.ran_out, placement.took_device = self._ran_out, False
+        if self._is_split:
+            placement.rise = self.planner.gauge.expected_rise(batch.shape, plan) if batch else None
+            self.gradients.fold_held()
         if self._is_short:
             self.space.memory.prevent_fragmentation()
             if plan.parts > 1 and self._can_go_finer and not self.space.ranks.sharded:
@@ -69,7 +77,7 @@ class Training(Scoring):
 
     def conclude(self, batch: Batch | None, plan: Plan) -> None:
         super().conclude(batch, plan)
-        self.gradients.drop_unused()
+        self.gradients.complete()
         if self._is_short:
             self._note_gradients()
         if not self.ledger.pieces and self.planner.retries:
@@ -92,7 +100,8 @@ class Training(Scoring):
 
     def make_room(self, last_resort: bool) -> bool:
         self._ran_out = True
-        return self._outputs.make_room(last_resort)
+        # The next attempt keeps its float32 sums on the host.
+        return self._outputs.make_room(last_resort) or (last_resort and self._placement.took_device)
 
     def rehearse(self, piece: Piece) -> None:
         self.push([(root, 1.0) for root in self.explore(self.objective.call(piece)[0])])
@@ -124,15 +133,19 @@ class Training(Scoring):
             with self.backward_pass(roots):
                 graph.backward(roots, grads, retain_graph)
 
-    def backward_pass(self, roots: list[Any]) -> contextlib.AbstractContextManager[None]:
-        """Surrounds every backward pass."""
+    @contextlib.contextmanager
+    def backward_pass(self, roots: list[Any]) -> Iterator[None]:
+        """Surrounds every backward pass. Until `conclude`, a half `.grad` may hold only a part."""
         gauge = self.planner.gauge
         if gauge.wants_samples():
             for node in graph.nodes_of(roots):
                 if node.next_functions:  # A leaf's node may outlive the pass.
                     node.register_hook(gauge.sample)
         overwritten = self._is_split and replays_cuda_graphs(self.space.device)
-        return self.gradients.copying_new() if overwritten else _NOTHING
+        with self.gradients.copying_new() if overwritten else _NOTHING:
+            yield
+        if self._is_split:
+            self.gradients.count_pass(self._parts)
 
     def push_terms(self, found: list[Term], unit: Callable[[Key], Number], **options: bool) -> None:
         """Adds the gradient of each term's total, times `unit(its key)`."""
