@@ -17,8 +17,8 @@ from autoaccum.step.sums import FOLD_EVERY, Grads, Sums
 
 
 class Gradients:
-    """A stream of batches keeps one set of gradients per loss term, since each is divided by a
-    count that is known only at the end."""
+    """A stream of batches keeps one set of gradients per loss term, or group of terms, since
+    each is divided by a count that is known only at the end."""
 
     def __init__(self, leaves: Iterable[Tensor], placement: Placement | None = None) -> None:
         self.leaves: dict[int, Tensor] = {}
@@ -123,6 +123,10 @@ class Gradients:
         self._passes.clear()
         self._term = None
 
+    def discard_held(self) -> None:
+        self.held.clear()
+        self._held_sums.clear()
+
     def scale(self, factor: Number) -> None:
         self.drop_unused()
         if not is_one(factor):
@@ -164,8 +168,7 @@ class Gradients:
 
     def roll_back(self) -> None:
         self.discard_batch()
-        self.held.clear()
-        self._held_sums.clear()
+        self.discard_held()
         self._put(self._earlier)
 
     def _sums_in(self, table: dict[Hashable, Sums], term: Hashable) -> Sums:
