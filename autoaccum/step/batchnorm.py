@@ -53,12 +53,15 @@ class GroupedBatchNorm:
         self._bind = functools.cache(functools.partial)
 
     @contextlib.contextmanager
-    def applied(self, modules: list[nn.Module]) -> Iterator[None]:
+    def applied(self, modules: list[nn.Module], lasting: bool = True) -> Iterator[None]:
+        """Nothing is kept of modules that are not `lasting`."""
+        bind = self._bind if lasting else _closure
         layers = list(filter(uses_batch_statistics, modules))
+        del modules  # Some may be built for a single call.
         plain, custom = list(filter(_is_plain, layers)), [m for m in layers if not _is_plain(m)]
         with (
-            wrapped_forward(plain, self._all_at_once, self._bind),
-            wrapped_forward(custom, self._one_by_one, self._bind),
+            wrapped_forward(plain, self._all_at_once, bind),
+            wrapped_forward(custom, self._one_by_one, bind),
         ):
             yield
 
@@ -104,6 +107,11 @@ class GroupedBatchNorm:
                 for (groups, _), part in zip(blocks, parts, strict=True)
             ]
         )
+
+
+def _closure(wrapper: Callable[..., Any], *bound: Any) -> Callable[..., Any]:
+    """Compiled code knows a function by its code, so unlike a `partial` it need not be kept."""
+    return lambda *args, **kwargs: wrapper(*bound, *args, **kwargs)
 
 
 def _parts(inputs: Tensor, sizes: list[int]) -> Sequence[Tensor]:

@@ -2,13 +2,16 @@
 
 Small buffers and running statistics are always copied. A large one may be a quantised weight, so
 it is copied only once it has been seen to change: by its version, or, since a write through `.data`
-leaves that alone, by a comparison with a copy on the host, made now and then.
+leaves that alone, by a comparison with a copy on the host, made now and then. Tensors in
+plain attributes count as large buffers. So do frozen parameters, but since a backbone has hundreds,
+they are passed over between comparisons.
 """
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +21,22 @@ from autoaccum.errors import SplitWarning
 from autoaccum.memory import host
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import bytes_of, uncounted
+from autoaccum.step.attributes import SavedAttributes, is_sharded, is_torchs_own
 from autoaccum.step.containers import on_host
+from autoaccum.step.modes import replays_cuda_graphs
 
 _SMALL = 4096  # Elements.
 _SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a comparison. Every rank takes its own.
 _THINNING = 8  # Comparisons are made in batch 1, 8, 64 and so on.
 _LONGEST_ASSUMED = 64  # Batches, where passes are rolled back as a matter of course.
+_MOST_FROZEN = 2**28  # Bytes of frozen parameters in a comparison.
+_FROZEN = ""  # In place of a name: all the frozen parameters in and below a module.
+
+_Key = tuple[weakref.ref[nn.Module], str, bool]  # A module, a name, and whether it is training.
 
 
-class _Key(NamedTuple):
-    module: nn.Module
-    name: str
-    training: bool
+def _key(module: nn.Module, name: str) -> _Key:
+    return weakref.ref(module), name, module.training
 
 
 class Changes:
@@ -40,24 +47,28 @@ class Changes:
         self.compared: set[_Key] = set()  # Found constant in the latest round of comparisons.
         self.assumed: set[_Key] = set()  # Taken to be constant in a rollback since then.
         self.lost: list[_Key] = []  # Changed by a pass that could not be rolled back.
+        self.room_for_frozen = _MOST_FROZEN  # What is left of it in this batch.
         self._batches, self._next_round = 0, _THINNING
 
     def count_batch(self) -> None:
         self._batches += 1
+        self.room_for_frozen = _MOST_FROZEN
         if self._batches == self._next_round:
             self._next_round *= _THINNING
             self.compared.clear()
         elif self._batches % _LONGEST_ASSUMED == 0:
             self.compared -= self.assumed
+            for keys in (self.changing, self.compared, self.assumed):
+                keys -= {key for key in keys if key[0]() is None}
 
     def warn_of_losses(self) -> None:
         lost, self.lost = dict.fromkeys(self.lost), []
         for module, name, _ in lost:
             warnings.warn(
-                f"The buffer `{name}` of {type(module).__name__} had been constant, so it was not "
-                "saved, and a pass that was run again may have changed it twice. From now on it is "
-                "rolled back. To have that from the start, assign a new tensor to it instead of "
-                "writing in place.",
+                f"The buffer `{name}` of {type(module()).__name__} had been constant, so it was "
+                "not saved, and a pass that was run again may have changed it twice. From now on "
+                "it is rolled back. To have that from the start, assign a new tensor to it instead "
+                "of writing in place.",
                 SplitWarning,
                 stacklevel=2,
             )
@@ -80,6 +91,12 @@ class _Uncopied:
     def was_repointed(self) -> bool:
         return self.buffer.data_ptr() != self.original.data_ptr()
 
+    def rank(self) -> tuple[bool, int]:
+        """The likeliest to change come first: a codebook before the layers of a backbone."""
+        module: Any = self.key[0]()
+        is_layer = is_torchs_own(module) and not isinstance(module, nn.Embedding)
+        return is_layer and type(self.buffer) is nn.Parameter, self.buffer.numel()
+
     def has_changed(self) -> bool:
         if self.was_written or self.was_repointed:
             return True
@@ -94,53 +111,64 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 
-class _Slots:
-    """Which tensors a module's buffers are, since it may replace one instead of writing to it."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.buffers, self._attributes = dict(module._buffers), dict(vars(module))
-
-    def restore(self) -> None:
-        buffers, attributes = self.module._buffers, vars(self.module)
-        if list(map(id, buffers.values())) == list(map(id, self.buffers.values())):
-            return
-        buffers.clear()
-        buffers.update(self.buffers)
-        # A replaced buffer is often a cache, and an attribute beside it says how long it is.
-        for name in (attributes.keys() | self._attributes.keys()) - {"forward"}:
-            if name in self._attributes:
-                attributes[name] = self._attributes[name]
-            else:
-                del attributes[name]
-
-
 class SavedBuffers:
     def __init__(self, modules: list[nn.Module], changes: Changes) -> None:
         self._changes = changes
-        self._slots = [_Slots(module) for module in modules if module._buffers]
+        self.attributes = SavedAttributes(modules)
         self._copied: list[Tensor] = []
         self._uncopied: list[_Uncopied] = []
         self._copies: list[Tensor] = []
-        if not self._slots:
-            return
-        for slots in self._slots:
-            module = slots.module
-            for name, buffer in slots.buffers.items():
+        self._root = _key(modules[0], _FROZEN)
+        self._has_frozen = self._root not in changes.compared
+        self._was_restored = False
+        self._later: weakref.WeakKeyDictionary[nn.Module, SavedBuffers] | None = None
+        for module in modules:
+            for name, buffer in module._buffers.items():
                 if buffer is None:
                     continue
-                always = buffer.numel() <= _SMALL or isinstance(module, _NormBase)
-                key = None if always else _Key(module, name, module.training)
-                if key is None or key in changes.changing:
+                if buffer.numel() <= _SMALL or isinstance(module, _NormBase):
                     self._copied.append(buffer)
-                elif _is_writable(buffer):
-                    self._uncopied.append(_Uncopied(key, buffer))
-        self._copies = outlasting_oom(lambda: _copies(self._copied), lambda: on_host(self._copied))
-        self._copy_to_host([b for b in self._uncopied if b.key not in changes.compared])
+                else:
+                    self._add(_key(module, name), buffer)
+        for ref, name, tensor in self.attributes.tensors:
+            if _may_be_state(tensor):
+                self._add((ref, name, self._root[2]), tensor)
+        if self._has_frozen or changes.changing:
+            holders = {key[0] for key in changes.changing}
+            due = [m for m in modules if self._has_frozen or weakref.ref(m) in holders]
+            for key, tensor in _frozen(due):
+                self._add(key, tensor)
+        if self._uncopied:
+            self._copy_to_host([b for b in self._uncopied if b.key not in changes.compared])
+        if copied := self._copied:
+            self._copies = outlasting_oom(lambda: _copies(copied), lambda: on_host(copied))
+
+    def include(self, modules: list[nn.Module], saved: "SavedBuffers") -> None:
+        """Adds modules that were met later, for as long as any of them lives."""
+        self._later = self._later or weakref.WeakKeyDictionary()
+        self._later.update(dict.fromkeys(modules, saved))
 
     def watch(self) -> None:
         """Makes sure of the large buffers, since more rollbacks are likely to follow."""
-        self._copy_to_host([large for large in self._uncopied if large.copy is None])
+        waiting = (large for large in self._uncopied if large.copy is None)
+        self._copy_to_host([large for large in waiting if type(large.buffer) is Tensor])
+        self.watch_frozen()
+        for later in self._included():
+            later.watch()
+
+    def watch_frozen(self) -> None:
+        """Makes sure of the frozen parameters. Nothing may have run since they were restored."""
+        if self._has_frozen:
+            return
+        self._has_frozen, held = True, {id(large.buffer) for large in self._uncopied}
+        held.update(map(id, self._copied))
+        added = [
+            _Uncopied(key, p) for key, p in _frozen(self.attributes.modules) if id(p) not in held
+        ]
+        self._uncopied += added
+        if self._was_restored:
+            self._changes.assumed.update(large.key for large in added)
+        self._copy_to_host(added)
 
     def review(self) -> None:
         """Learns from a complete pass which large buffers change."""
@@ -153,18 +181,17 @@ class SavedBuffers:
                 changes.compared.add(key)
                 changes.assumed.discard(key)
                 large.copy = None
+        changes.compared.add(self._root)
+        for later in self._included():
+            later.review()
 
     def restore(self) -> None:
-        for slots in self._slots:
-            slots.restore()
+        for later in self._included():
+            later.restore()
+        self._was_restored = True
+        self.attributes.restore()
+        self._find_changes()
         for large in self._uncopied:
-            if large.has_changed():
-                self._note_change(large)
-                if large.copy is None:
-                    self._changes.lost.append(large.key)
-                large.version = large.buffer._version
-            elif large.copy is None:
-                self._changes.assumed.add(large.key)
             if large.was_repointed:
                 large.buffer.data = large.original
         for buffer, copy in self._saved():
@@ -176,18 +203,31 @@ class SavedBuffers:
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
         """Inside, the modules work on copies of what was saved."""
-        now = [_Slots(slots.module) for slots in self._slots]
+        self._find_changes()
         copies = {id(buffer): copy.to(buffer.device, copy=True) for buffer, copy in self._saved()}
-        try:
-            for slots in self._slots:
-                slots.restore()
-                slots.module._buffers.update(
-                    {name: copies.get(id(buffer), buffer) for name, buffer in slots.buffers.items()}
-                )
+        with self.attributes.revisited(copies), contextlib.ExitStack() as stack:
+            for later in self._included():
+                stack.enter_context(later.revisited())
             yield
-        finally:
-            for slots in now:
-                slots.restore()
+
+    def _included(self) -> list["SavedBuffers"]:
+        return list(dict.fromkeys(self._later.values()))[::-1] if self._later else []
+
+    def _add(self, key: _Key, tensor: Tensor) -> None:
+        if key in self._changes.changing:
+            self._copied.append(tensor)
+        elif _is_writable(tensor):
+            self._uncopied.append(_Uncopied(key, tensor))
+
+    def _find_changes(self) -> None:
+        for large in self._uncopied:
+            if large.has_changed():
+                self._note_change(large)
+                if large.copy is None:
+                    self._changes.lost.append(large.key)
+                large.version = large.buffer._version
+            elif large.copy is None and type(large.buffer) is Tensor:
+                self._changes.assumed.add(large.key)
 
     def _saved(self) -> Iterator[tuple[Tensor, Tensor]]:
         yield from zip(self._copied, self._copies, strict=True)
@@ -206,10 +246,14 @@ class SavedBuffers:
 
     def _copy_to_host(self, wanted: list[_Uncopied]) -> None:
         room = host.available_ram() * _SHARE_OF_HOST if wanted else 0
-        for large in sorted(wanted, key=lambda large: large.buffer.numel()):
+        for large in sorted(wanted, key=_Uncopied.rank):
             buffer = large.buffer
-            room -= bytes_of([buffer])
-            if room >= 0 and type(buffer) is Tensor and not (buffer.is_meta or buffer.is_quantized):
+            room -= (size := bytes_of([buffer]))
+            fits = room >= 0 and type(buffer) is Tensor
+            if type(buffer) is nn.Parameter:
+                self._changes.room_for_frozen -= size
+                fits = min(room, self._changes.room_for_frozen) >= 0
+            if fits and not (buffer.is_meta or buffer.is_quantized):
                 large.copy = on_host(buffer)
             else:
                 self._changes.compared.add(large.key)  # Its version will have to do.
@@ -229,6 +273,20 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
         else:
             copies.update((id(tensor), tensor.clone()) for tensor in group)
     return [copies[id(tensor)] for tensor in tensors]
+
+
+def _frozen(modules: list[nn.Module]) -> Iterator[tuple[_Key, Tensor]]:
+    for module in modules:
+        for name, tensor in () if is_sharded(module) else module._parameters.items():
+            if type(tensor) is nn.Parameter and _may_be_state(tensor) and _is_writable(tensor):
+                yield _key(module, name), tensor
+
+
+def _may_be_state(tensor: Tensor) -> bool:
+    """Not an activation that was put aside, whose memory a CUDA graph or `vmap` may have taken."""
+    if tensor.requires_grad or tensor.is_nested or not torch._C._has_storage(tensor):
+        return False
+    return type(tensor) is nn.Parameter or not replays_cuda_graphs(tensor.device)
 
 
 def _is_writable(buffer: Tensor) -> bool:

@@ -89,6 +89,8 @@ class Job:
                     *(type(error).__name__, self.space.running, batch.samples),
                 )
             raise
+        finally:
+            self.space.outsiders.in_loss = False
         if batch and plan.parts > 1:
             batch.require_unchanged(shared_only=True)
         self.planner.gauge.stop()
@@ -112,6 +114,7 @@ class Job:
         rooms = {space.device: room}
         for card in space.cards[1:]:
             rooms[card.device] = room and (card.usable() or 0) - self.reserve(card.device)
+        before.buffers.watch_frozen()
         try:
             with uncompiled():
                 cost = measure(

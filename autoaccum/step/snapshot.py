@@ -1,4 +1,4 @@
-"""Saves and restores what a forward pass changes: random state and module buffers."""
+"""Saves and restores what a forward pass changes: random state, buffers and attributes."""
 
 import contextlib
 import ctypes

@@ -18,6 +18,7 @@ from autoaccum.step.batchnorm import GroupedBatchNorm
 from autoaccum.step.buffers import Changes
 from autoaccum.step.containers import on_host
 from autoaccum.step.layout import Layout
+from autoaccum.step.outsiders import Outsiders
 from autoaccum.step.peers import Solo
 from autoaccum.step.ranks import Ranks
 from autoaccum.step.recompute import recomputing
@@ -65,12 +66,18 @@ class Workspace:
         self.autocast_dtype = PRECISIONS[precision]
         self.warned: set[str] = set()
         self.buffer_changes = Changes()
+        self.outsiders = Outsiders(self.buffer_changes)
         self._memory_limit = memory_limit
         self._layout, self._split_batch = Layout(), split_batch
         self.device: torch.device
-        self.modules: list[nn.Module] = []
-        self.parameters: list[Tensor] = []
+        self._own_modules: list[nn.Module] = []
+        self.parameters: list[Tensor] = []  # The model's own.
         self._settle_on(self._look())
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The model's, and those outside it that the loss has called."""
+        return self._own_modules + self.outsiders.modules()
 
     def refresh(self) -> bool:
         """Takes in changes to the model since the last step. True if it moved to a new device."""
@@ -80,7 +87,11 @@ class Workspace:
         return has_moved
 
     def snapshot(self, modules: list[nn.Module] | None = None) -> Snapshot:
-        return Snapshot(modules or self.modules, self.devices, self.buffer_changes)
+        """Of `modules`, or else of all, with those that the loss has yet to call."""
+        snapshot = Snapshot(modules or self.modules, self.devices, self.buffer_changes)
+        if not modules:
+            self.outsiders.follow(snapshot)
+        return snapshot
 
     def limited(self) -> contextlib.AbstractContextManager[object]:
         if self.memory.limit is None:
@@ -93,7 +104,10 @@ class Workspace:
         return torch.autocast(self.device.type, self.autocast_dtype)
 
     def grouping(self) -> contextlib.AbstractContextManager[None]:
-        return self.batchnorm.applied(self.modules) if self.batchnorm else _NOTHING
+        """Inside, modules outside the model are noticed, and BatchNorm works in its groups."""
+        if self.batchnorm:
+            return self.outsiders.grouping(self.batchnorm, self._own_modules)
+        return self.outsiders
 
     def recomputing(self, plan: Plan) -> contextlib.AbstractContextManager[None]:
         return recomputing(self.model, self.snapshot) if plan.recompute else _NOTHING
@@ -128,7 +142,7 @@ class Workspace:
 
     def piece(self, batch: Batch, rows: slice) -> Piece:
         """A copy of some samples, for a pass that will be rolled back."""
-        self.running = rows.stop - rows.start
+        self.running, self.outsiders.in_loss = rows.stop - rows.start, True
         # On the CPU a real micro-batch is a view, which costs nothing.
         with uncounted() if self.device.type == "cpu" else _NOTHING:
             return Piece(batch.piece(rows, self.device, True), self.running)
@@ -139,6 +153,7 @@ class Workspace:
         """The micro-batches of a plan, padded to its number where the ranks must keep step."""
         if batch is None:
             return
+        self.outsiders.in_loss = True
         cuts = [] if batch.borrowed else batch.cut(1 if batch.refusal else plan.parts)
         early = batch.copied_ahead(cuts, self.device) if ahead and len(cuts) > 1 else None
         for rows in cuts:
@@ -170,8 +185,9 @@ class Workspace:
         return batch
 
     def _look(self) -> torch.device:
-        self.modules = modules_of(self.model)
-        self.parameters = [p for m in self.modules for p in m._parameters.values() if p is not None]
+        self._own_modules = modules = modules_of(self.model)
+        self.outsiders.inside = set(map(id, modules))
+        self.parameters = [p for m in modules for p in m._parameters.values() if p is not None]
         first = self.parameters[0] if self.parameters else next(self.model.buffers(), None)
         return torch.device("cpu") if first is None else first.device
 
