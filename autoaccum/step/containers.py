@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from autoaccum.errors import SplitWarning
 from autoaccum.memory.tracker import uncounted
 
 
@@ -113,17 +115,20 @@ def on_host(value: Any) -> Any:
 def joined(pieces: Sequence[Any], sizes: Sequence[int] | None) -> Any:
     """Joins the outputs of micro-batches with `sizes` samples into the output of their batch.
 
-    Tensors are joined along their first dimension, lists with an item per sample end to end, and
-    other containers field by field. Tensors whose other dimensions differ come as a list of rows,
-    and any other value as a list with an entry per piece. Without `sizes`, lists hold fields.
+    Tensors are joined along their samples, lists with an item per sample end to end, and other
+    containers field by field. Tensors whose other dimensions differ come as a list of rows, and
+    any other value as a list with an entry per piece. Without `sizes`, lists hold fields, and
+    samples lie along the first dimension.
     """
     first = pieces[0]
     if isinstance(first, Tensor | np.ndarray):
-        if any(piece.shape[1:] != first.shape[1:] for piece in pieces):
-            return [row for piece in pieces for row in piece]
+        shapes = [tuple(piece.shape) for piece in pieces]
+        axis = _sample_axis(shapes, sizes) if sizes and len(pieces) > 1 else 0
+        if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
+            return [row for x in pieces for row in (_moved_first(x, axis) if axis else x)]
         if isinstance(first, np.ndarray):
-            return np.concatenate([np.atleast_1d(piece) for piece in pieces])
-        return torch.cat([torch.atleast_1d(piece) for piece in pieces])
+            return np.concatenate([np.atleast_1d(piece) for piece in pieces], axis)
+        return torch.cat([torch.atleast_1d(piece) for piece in pieces], axis)
     if children(first) is None:
         return None if first is None else list(pieces)
     if isinstance(first, list) and not _are_fields(pieces, sizes):
@@ -132,12 +137,47 @@ def joined(pieces: Sequence[Any], sizes: Sequence[int] | None) -> Any:
     return rebuilt(first, [joined(column, sizes) for column in columns])
 
 
+def _moved_first(array: Any, axis: int) -> Any:
+    return (np if isinstance(array, np.ndarray) else torch).moveaxis(array, axis, 0)
+
+
+def _sample_axis(shapes: list[tuple[int, ...]], sizes: Sequence[int]) -> int:
+    """Where the samples lie in tensors of these shapes. It warns if that is only a guess."""
+    ndim = min(map(len, shapes))
+    if ndim < 2:
+        return 0
+    extents = [[shape[axis] for shape in shapes] for axis in range(ndim)]
+    matches = [axis for axis, extent in enumerate(extents) if extent == list(sizes)]
+    has_whole_rows = all(rows % size == 0 for rows, size in zip(extents[0], sizes, strict=True))
+    first_varies = len(set(extents[0])) > 1
+    if matches and len(set(sizes)) > 1:  # Only the samples follow an uneven split.
+        axis, sure = matches[0], len(matches) == 1 or matches[0] == 0
+    elif 0 in matches:  # Of the coincidences, only (time or layers, samples, features) is likely.
+        axis, sure = 0, not (ndim == 3 and 1 in matches and sizes[0] > 1)
+    elif not matches:  # Rows of tokens or boxes, unless there are as many whatever the samples.
+        axis, sure = 0, ndim == 2 or has_whole_rows or first_varies
+    elif ndim == 2 or first_varies:  # Such rows may have as many columns as there are samples.
+        axis, sure = 0, ndim == 2 and first_varies
+    else:
+        axis, sure = matches[0], len(matches) == 1 and not has_whole_rows
+    if not sure:
+        warnings.warn(
+            f"An output has the shape {shapes[0]} for {sizes[0]} samples, which does not show "
+            f"where they lie. It was joined along dimension {axis}. If that is wrong, return it "
+            "with a row per sample: `output.movedim(dimension, 0).flatten(1)`.",
+            SplitWarning,
+            stacklevel=2,
+        )
+    return axis
+
+
 def _are_fields(lists: Sequence[list[Any]], sizes: Sequence[int] | None) -> bool:
     """Whether each list holds tensors with a row per sample, such as feature maps."""
     if len(set(map(len, lists))) > 1 or not all(isinstance(i, Tensor) for x in lists for i in x):
         return False
     return sizes is None or all(
-        item.shape[:1] == (size,) and not (item.ndim == 3 and len(items) == size in (1, 3))
+        (item.shape[:1] == (size,) and not (item.ndim == 3 and len(items) == size in (1, 3)))
+        or (item.ndim > 2 and item.shape[1] == size != len(items))
         for items, size in zip(lists, sizes, strict=True)
         for item in items
     )
