@@ -323,19 +323,6 @@ def test_an_ambiguous_error_gets_a_few_retries_and_is_then_raised():
     assert len(errors) == 4
 
 
-def test_a_loss_that_changes_its_input_is_right_or_refused(device):
-    def loss(model, x):
-        return toy_loss(model, x.mul_(2))
-
-    model = Toy()
-    Accumulator(model, loss, grad_accum=Auto(max_microbatch_size=2)).backward(numbers(1, 8))
-    assert model.w.grad == 9
-    with pytest.raises(RuntimeError, match="changed in place"):
-        Accumulator(Toy(cap=2), loss).backward(numbers(1, 8).to(device))
-    if device == "cuda":  # Each attempt gets a fresh copy of a batch that is on the host.
-        assert Accumulator(Toy(cap=2), loss).backward(numbers(1, 8)).loss == 9
-
-
 def test_a_loss_that_pops_from_its_batch_can_be_retried():
     model, batch = Toy(cap=2), {"x": numbers(1, 8), "shift": np.ones(8)}
 

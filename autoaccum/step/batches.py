@@ -8,16 +8,31 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from autoaccum.memory import host
 from autoaccum.memory.policy import Shape
 from autoaccum.memory.setting import is_count
-from autoaccum.step.containers import children, map_tensors, moved, rebuilt, tensor_on, tensors_in
+from autoaccum.memory.tracker import bytes_of
+from autoaccum.step.containers import (
+    children,
+    map_tensors,
+    moved,
+    on_host,
+    rebuilt,
+    tensor_on,
+    tensors_in,
+)
 from autoaccum.step.layout import AmbiguousBatch, Layout, Take
 
 SplitBatch = Callable[[Any], tuple[int, Take]]
 
+_SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a copy of the batch.
 _HAS_GRAPH = (
     "Cannot split this batch: it holds the result of a computation that needs gradients. Move that "
     "computation into `compute_loss`, or detach its result."
+)
+_CHANGED = (
+    "The batch was changed in place, so it cannot be run again. In `compute_loss` and the model, "
+    "write `x = x / 255` rather than `x /= 255`, or clone the input first."
 )
 
 
@@ -41,6 +56,7 @@ class Batch:
     borrowed = False  # From another rank, only to keep step with it.
     leaves: tuple[torch.Tensor, ...] = ()  # Inputs that get gradients of their own.
     refusal: str | None = None  # Why it cannot be cut. Harmless while it fits whole.
+    _originals: dict[int, torch.Tensor] | None = None  # Copies on the host, by the tensors' ids.
 
     def __init__(
         self, data: Any, layout: Layout, split_batch: SplitBatch | None, group: int
@@ -94,17 +110,30 @@ class Batch:
         plain = device.type == "cuda" and bool(self.tensors) and not self.leaves
         return plain and all(tensor.is_pinned() for tensor in self.tensors)
 
+    def keep_original(self, device: torch.device) -> None:
+        """Lets a change in place be undone. A tensor on another device is safe as it is."""
+        if self._originals is None and device.type != "meta":
+            exposed = {id(t): t for t in self.tensors if t.device == device and not t.is_nested}
+            fits = exposed and bytes_of(exposed.values()) <= host.available_ram() * _SHARE_OF_HOST
+            self._originals = on_host(exposed) if fits else {}
+
+    def was_changed(self) -> bool:
+        return self._read_versions() != self._versions
+
     def require_unchanged(self, shared_only: bool = False) -> None:
-        """Raises if the batch, or just what every micro-batch shares, was changed in place."""
-        versions = self._read_versions()
-        if versions != self._versions and any(
-            before != after and (tensor.ndim == 0 or not shared_only)
-            for tensor, before, after in zip(self.tensors, self._versions, versions, strict=True)
-        ):
-            raise RuntimeError(
-                "The batch was changed in place, so it cannot be run again. In `compute_loss` and "
-                "the model, write `x = x / 255` rather than `x /= 255`, or clone the input first."
-            )
+        """Undoes changes in place, or raises. With `shared_only`, checks what all parts share."""
+        if not self.was_changed():
+            return
+        versions = zip(self.tensors, self._versions, self._read_versions(), strict=True)
+        for tensor in [t for t, before, now in versions if before != now]:
+            if shared_only and tensor.ndim:
+                continue
+            original = (self._originals or {}).get(id(tensor))
+            if shared_only or original is None or original.shape != tensor.shape or tensor.grad_fn:
+                raise RuntimeError(_CHANGED)
+            tensor.detach().copy_(original)
+        if not shared_only:
+            self._versions = self._read_versions()
 
     def copied_ahead(self, cuts: Sequence[slice], device: torch.device) -> Iterator[Any]:
         """The micro-batches, each copied while the one before computes. It holds two at most."""

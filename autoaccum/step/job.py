@@ -18,6 +18,11 @@ from autoaccum.step.workspace import Piece, Workspace
 
 logger = logging.getLogger("autoaccum")
 
+_CURE = (
+    "This happened in a micro-batch. If the whole batch works, and not all of its fields have a "
+    "row per sample, pass `split_batch=` to say how its samples are laid out."
+)
+
 
 class Job:
     """One call's work. A rank without a batch takes part with None."""
@@ -76,6 +81,9 @@ class Job:
             self.planner.gauge.attempt(batch.shape, plan)
 
     def try_plan(self, batch: Batch | None, plan: Plan, is_first: bool) -> None:
+        changes_batch = self.space.changes_batch
+        if batch and (changes_batch.get(self.planner, True) or not is_first):
+            batch.keep_original(self.space.device)
         self.start(batch, plan, is_first)
         try:
             with self.space.recomputing(plan):
@@ -88,11 +96,16 @@ class Job:
                     "%s in a micro-batch of size %d, cut from a batch of %d",
                     *(type(error).__name__, self.space.running, batch.samples),
                 )
+                _suggest_split_batch(error)
             raise
         finally:
             self.space.outsiders.in_loss = False
-        if batch and plan.parts > 1:
-            batch.require_unchanged(shared_only=True)
+        if batch and batch.was_changed():
+            changes_batch[self.planner] = True
+            if plan.parts > 1:
+                batch.require_unchanged(shared_only=True)
+        elif batch:
+            changes_batch.setdefault(self.planner, False)
         self.planner.gauge.stop()
         self.conclude(batch, plan)
 
@@ -139,9 +152,22 @@ class Job:
         return self.planner.has_room_for(part, batch.shape, plan, self._reserve)
 
     def _probe(self, batch: Batch, before: Snapshot, room: float) -> Cost | None:
+        batch.keep_original(self.space.device)  # A batch of a new size is the likeliest to fail.
         try:
             return self.measure(batch, before, room)
         except Exception as error:  # The probe is a hint, and the retry is the guarantee.
             logger.debug("The probe failed: %s", str(error))
         self.space.memory.free()
         return None
+
+
+def _suggest_split_batch(error: Exception) -> None:
+    """Adds to the error's text where that is plain, and else a note, if Python has them."""
+    if "split_batch" in (text := str(error)) or _CURE in getattr(error, "__notes__", ()):
+        return
+    if len(error.args) == 1 and error.args[0] is text:
+        error.args = (f"{text}\n{_CURE}",)
+    elif hasattr(error, "add_note"):
+        error.add_note(_CURE)
+    else:
+        logger.error(_CURE)

@@ -66,6 +66,7 @@ class Workspace:
         self.autocast_dtype = PRECISIONS[precision]
         self.warned: set[str] = set()
         self.buffer_changes = Changes()
+        self.changes_batch: dict[object, bool] = {}  # By planner: whether its job ever has.
         self.outsiders = Outsiders(self.buffer_changes)
         self._memory_limit = memory_limit
         self._layout, self._split_batch = Layout(), split_batch
