@@ -1,6 +1,7 @@
 """The Accumulator, and the one retry loop behind training, evaluation and prediction."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,17 +13,19 @@ from torch.optim import Optimizer
 from autoaccum.memory.planner import Planner
 from autoaccum.memory.setting import Auto, parse_grad_accum
 from autoaccum.memory.sizes import Size
+from autoaccum.memory.tracker import uncounted
 from autoaccum.reports import StepReport
 from autoaccum.step.attempts import Search, attempt
 from autoaccum.step.backward import Training
 from autoaccum.step.batches import Batch, SplitBatch
+from autoaccum.step.containers import map_tensors
 from autoaccum.step.inference import Function, Inference, default_prediction
 from autoaccum.step.job import Job
 from autoaccum.step.modes import eval_mode, with_gradients
 from autoaccum.step.objective import ComputeLoss, DefaultLoss, Objective, choose_loss
 from autoaccum.step.one_batch import OneBatch
 from autoaccum.step.parallel import ranks_of
-from autoaccum.step.scoring import Evaluation, OnOutputs, Scoring
+from autoaccum.step.scoring import Evaluation, MayBeOneBatch, OnOutputs, Scoring
 from autoaccum.step.snapshot import RandomState, Snapshot
 from autoaccum.step.stream import Stream
 from autoaccum.step.two_stage import TwoStage, TwoStageEvaluation, TwoStageTraining
@@ -72,7 +75,7 @@ def _run(job: Job, batches: Iterable[Any], several: bool) -> tuple[_Effort, Any]
     try:
         job.begin()
         with space.ranks.stepping(), space.grouping():
-            for batch in space.in_step(batches, job.trains, several):
+            for batch in job.schedule(space.in_step(batches, job.trains, several)):
                 space.buffer_changes.count_batch()
                 with space.limited():
                     before = space.snapshot()
@@ -95,6 +98,21 @@ def _run(job: Job, batches: Iterable[Any], several: bool) -> tuple[_Effort, Any]
         raise
 
 
+def _listed_if_one(batches: Iterable[Any]) -> Iterable[Any]:
+    """Reads ahead, to tell one batch from a stream."""
+    if isinstance(batches, list | tuple | torch.Tensor | Mapping):
+        return batches
+    iterator = iter(batches)
+    with uncounted():  # A copy, since a loader may use the same memory for its next batch.
+        read = [map_tensors(_copy_of_data, batch) for batch in itertools.islice(iterator, 1)]
+        read += itertools.islice(iterator, 1)
+    return read if len(read) < 2 else itertools.chain(read, iterator)
+
+
+def _copy_of_data(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.requires_grad else tensor.clone()
+
+
 class Accumulator:
     """Computes a batch's gradient in as many micro-batches as the memory needs.
 
@@ -107,6 +125,7 @@ class Accumulator:
         grad_accum: "auto", `Auto(...)`, or a fixed number of micro-batches that is never retried.
         memory_limit: Bytes, a size such as "6GB", or a fraction of the device.
         reduction: "mean" or "sum" over the samples, in place of what the loss's graph shows.
+            "whole" runs the loss once on the whole batch, and splits the module calls inside it.
         split_batch: `split_batch(batch)` gives the number of samples and a function that takes a
             slice of them.
         batchnorm_group: Makes BatchNorm normalise fixed groups of this many samples.
@@ -141,12 +160,15 @@ class Accumulator:
             precision,
         )
         self._two_stage = isinstance(loss, TwoStage)
-        if self._two_stage and space.ranks.sharded:
-            raise ValueError("`TwoStage` cannot be retried safely under FSDP2. Use DDP.")
-        self._training = Objective(space, loss, reduction)
+        self._whole_by = (
+            "`TwoStage`" if self._two_stage else '`reduction="whole"`' * (reduction == "whole")
+        )
+        if self._whole_by and space.ranks.sharded:
+            raise ValueError(f"{self._whole_by} cannot be retried safely under FSDP2. Use DDP.")
+        self._training = Objective(space, loss, reduction, trains=True)
         if isinstance(loss, DefaultLoss):
             loss = dataclasses.replace(loss, evaluating=True)
-        self._evaluation = Objective(space, loss, reduction)
+        self._evaluation = Objective(space, loss, reduction, trains=False)
         self._scaler = scaler
         self._start_planning()
 
@@ -160,8 +182,7 @@ class Accumulator:
     def backward_all(self, batches: Iterable[Any]) -> StepReport:
         """Like `backward`, for any iterable of batches as if they were one. It is read once."""
         with self._space.peers.sharing_errors(), with_gradients():
-            several = self._begin(batches)
-            return self._report(self._training_job(several), batches, several)
+            return self._report(self._training_job, self._training, batches)
 
     def evaluate(self, batches: Iterable[Any], on_outputs: OnOutputs | None = None) -> StepReport:
         """The loss of all `batches` as one, in eval mode, with an automatic split of its own.
@@ -169,10 +190,14 @@ class Accumulator:
         `on_outputs(outputs, targets)` is called once for each finished batch.
         """
         with self._space.peers.sharing_errors(), with_gradients(), eval_mode(self._space.model):
-            several = self._begin(batches)
             kind = TwoStageEvaluation if self._two_stage else Evaluation
-            job = kind(self._evaluation, self._planners.evaluation, several, on_outputs)
-            return self._report(job, batches, several)
+            return self._report(
+                lambda several: kind(
+                    self._evaluation, self._planners.evaluation, several, on_outputs
+                ),
+                self._evaluation,
+                batches,
+            )
 
     def predict(self, batch: Any, function: Function | None = None) -> Any:
         """`function(model, micro_batch)` over a batch, in eval mode and without gradients.
@@ -220,14 +245,24 @@ class Accumulator:
         return bool(self._space.peers.vote(not single)[0])
 
     def _training_job(self, several: bool) -> Training:
-        if several and self._two_stage:
+        if several and self._whole_by:
             raise ValueError(
-                "`TwoStage` needs all of a step's samples at once. Put them in one loader batch "
-                "instead of using `backward_all` or `batches_per_step`."
+                f"{self._whole_by} needs all of a step's samples at once. Put them in one loader "
+                "batch instead of using `backward_all` or `batches_per_step`."
             )
         kind = TwoStageTraining if self._two_stage else Stream if several else OneBatch
         return kind(self._training, self._planners.training, self._scaler, several)
 
-    def _report(self, job: Scoring, batches: Iterable[Any], several: bool) -> StepReport:
-        effort, outputs = _run(job, batches, several)
-        return StepReport(job.loss, job.ledger.samples, *effort, outputs)
+    def _report(
+        self, job_for: Callable[[bool], Scoring], objective: Objective, batches: Iterable[Any]
+    ) -> StepReport:
+        if objective.wants_whole or (self._two_stage and objective.trains):
+            batches = _listed_if_one(batches)
+        several = self._begin(batches)
+        job, remaining = job_for(several), itertools.chain(batches)
+        try:
+            effort, outputs = _run(job, remaining, several)
+        except MayBeOneBatch as start:
+            start.random.restore()
+            return self._report(job_for, objective, itertools.chain(start.read, remaining))
+        return StepReport(job.loss, job.ledger.samples, *effort, outputs, job.runs_whole)

@@ -1,7 +1,8 @@
 """Trains sentence embeddings with in-batch negatives, on a batch that does not fit.
 
-Plain accumulation would leave each query only its micro-batch's negatives. `TwoStage` encodes in
-micro-batches and takes the loss once, over all the embeddings.
+Plain accumulation would leave each query only its micro-batch's negatives. Here the loss is
+written as if memory were endless: it runs once, on all the embeddings, and only the calls of the
+model inside it are split.
 
     python examples/contrastive.py --memory-limit 540MiB
 """
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import AutoModel, AutoTokenizer
 
-from autoaccum import History, Trainer, TwoStage
+from autoaccum import History, Trainer
 
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
@@ -43,12 +44,8 @@ def embed(model: nn.Module, tokens: Any) -> Tensor:
     return nn.functional.normalize(hidden.sum(1))
 
 
-def encode(model: nn.Module, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    return embed(model, batch["queries"]), embed(model, batch["passages"])
-
-
-def in_batch_negatives(model: nn.Module, embeddings: tuple[Tensor, Tensor]) -> Tensor:
-    queries, passages = embeddings
+def in_batch_negatives(model: nn.Module, batch: dict[str, Any]) -> Tensor:
+    queries, passages = embed(model, batch["queries"]), embed(model, batch["passages"])
     matches = torch.arange(len(queries), device=queries.device)
     return nn.functional.cross_entropy(20 * queries @ passages.T, matches)
 
@@ -60,7 +57,7 @@ def train(
         model,
         loader,
         optimizers=torch.optim.AdamW(model.parameters(), lr=1e-4),
-        compute_loss=TwoStage(encode, in_batch_negatives),
+        compute_loss=in_batch_negatives,
         memory_limit=memory_limit,
         device=device,
     ).fit()

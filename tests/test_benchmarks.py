@@ -73,6 +73,18 @@ def test_the_counts_on_a_card_meet_their_targets(name, tmp_path):
     assert [row["target"] for row in results_of(name, tmp_path)["rows"][:2]] == ["met"] * 2
 
 
+def test_the_whole_loss_benchmark_measures_the_whole_loss_way(tmp_path):
+    importlib.import_module("benchmarks.whole_loss").main(quick(tmp_path))
+    assert [row["ran whole"] for row in results_of("whole_loss", tmp_path)["rows"]] == [True] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["checks", "whole_loss"])
+def test_the_costs_of_exactness_are_measured_on_a_card(name, tmp_path):
+    importlib.import_module(f"benchmarks.{name}").main([*quick(tmp_path), "--device", "cuda"])
+    assert results_of(name, tmp_path)["rows"][-1]["target"] in ("met", "missed", "unresolved")
+
+
 def test_the_recipe_takes_its_steps(tmp_path):
     importlib.import_module("benchmarks.recipe").main(quick(tmp_path))
     assert [row["splits"] for row in results_of("recipe", tmp_path)["rows"]] == ["1 1 1 1"] * 2

@@ -128,12 +128,9 @@ def test_one_sample_is_neither_copied_nor_dropped(caplog):
 def test_contrastive_training_keeps_every_negative():
     script, model = example("contrastive"), build("BertModel")
     batch = {"queries": padded(16, 8), "passages": padded(16, 24)}
-
-    def whole_loss(model, batch):
-        return script.in_batch_negatives(model, script.encode(model, batch))
-
-    loss, grad = unsplit(model, whole_loss, batch)
-    (step,) = script.train(model, [batch], tight_limit(model, batch, whole_loss)).steps
+    loss, grad = unsplit(model, script.in_batch_negatives, batch)
+    limit = tight_limit(model, batch, script.in_batch_negatives)
+    (step,) = script.train(model, [batch], limit).steps
     assert step.grad_accum > 1
     assert relative_error(step.loss, loss) <= 1e-9
     assert relative_error(gradient(model), grad) <= 1e-9

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from autoaccum.accumulator import Accumulator
 from autoaccum.errors import SplitWarning
-from autoaccum.step import graph, terms
+from autoaccum.step import engine, terms
 from autoaccum.step.batches import Batch
 from autoaccum.step.calm import Calm
 from autoaccum.step.gradients import Gradients
@@ -31,7 +31,14 @@ _COUNT = (
     "a wrong count: the micro-batches are right but their weights are not. Return "
     "`Loss(total, count)` with the count that the whole batch's loss divides by"
 )
-_COUPLED = "a coupled loss, in which samples depend on each other. Use `TwoStage`"
+_COUPLED = (
+    "a coupled loss, in which samples depend on each other. Return it as a plain tensor, with "
+    '`reduction="whole"` or none'
+)
+_UNTESTABLE = (
+    "random numbers that cannot be switched off, which would hide a loss that mixes its samples. "
+    '`reduction="whole"` is right either way'
+)
 
 
 @dataclass(frozen=True)
@@ -41,14 +48,16 @@ class Verification:
     gradient_error: float
     loss_error: float
     causes: tuple[str, ...]
+    way: str = ""  # How a step runs this loss, and what the check found.
 
     def __bool__(self) -> bool:
         return not self.causes
 
     def __str__(self) -> str:
         verdict = [f"Likely cause: {cause}." for cause in self.causes] or ["The split is exact."]
+        way = [self.way] if self.way else []
         errors = f"gradient {self.gradient_error:.1e}, loss {self.loss_error:.1e}"
-        return "\n".join([f"Relative error of split against unsplit: {errors}.", *verdict])
+        return "\n".join([f"Relative error of split against unsplit: {errors}.", *way, *verdict])
 
 
 def verify(
@@ -67,9 +76,10 @@ def verify(
     with with_gradients(), warnings.catch_warnings():
         warnings.simplefilter("ignore", SplitWarning)
         check = _Check(model, batch, compute_loss, grad_accum, options)
-        errors = check.errors()
+        errors, way = check.errors(), check.way
         with uncompiled():  # Causes are looked for by changing what functions do.
-            result = Verification(*errors, () if check.passes(errors) else tuple(check.causes()))
+            causes = () if check.passes(errors) else tuple(check.causes())
+    result = Verification(*errors, causes, way)
     print(result)
     return result
 
@@ -96,13 +106,19 @@ class _Check:
             )
         self._whole = slice(0, self._batch.samples)
         self._leaves = [p for p in dict.fromkeys(self._space.parameters) if p.requires_grad]
+        self.way = ""
+        with self._untouched() as gradients:  # Finds those outside the model.
+            self._plain(self._whole, sum, gradients)
+            self._leaves = list(gradients.leaves.values())
 
     def errors(self, mode: Any = None) -> tuple[float, float]:
         with mode or contextlib.nullcontext():
             loss, gradient = self._plain(self._whole, sum)
             with self._untouched():
                 data = self._space.piece(self._batch, self._whole).data
-                split_loss = self._accumulator().backward(data).loss
+                accumulator = self._accumulator()
+                split_loss = accumulator.backward(data).loss
+                self.way = _way(accumulator._training)
                 split_gradient = self._flat([leaf.grad for leaf in self._leaves])
         return _relative(split_gradient, gradient), _relative(split_loss.cpu().double(), loss)
 
@@ -122,15 +138,11 @@ class _Check:
                 yield self._cause_in_loss()
 
     def _cause_in_loss(self) -> str:
-        with self._untouched():
+        with self._untouched(), self._space.grouping():
             before = self._space.snapshot()
             loss, _ = self._objective.call(self._space.piece(self._batch, self._whole))
             if before.random.has_moved():
-                return _CHANCE
-            if isinstance(loss, Tensor):
-                found = graph.reductions(loss, {}, self._batch.samples, None)
-                if any(term.kind is graph.Kind.UNKNOWN and term.is_builtin for term in found):
-                    return _COUPLED
+                return _UNTESTABLE
         # If only the weights are wrong, some other mix of the parts' gradients gives the whole's.
         whole = self._plain(self._whole, sum)[1]
         count = 1 if isinstance(loss, Tensor) else len(loss)
@@ -143,12 +155,15 @@ class _Check:
         mixed = basis @ torch.linalg.lstsq(basis, whole[:, None].nan_to_num()).solution[:, 0]
         return _COUNT if self.passes((_relative(mixed, whole), 0.0)) else _COUPLED
 
-    def _plain(self, rows: slice, pick: Callable[[list[Tensor]], Any]) -> tuple[Tensor, Tensor]:
+    def _plain(
+        self, rows: slice, pick: Callable[[list[Tensor]], Any], finder: Gradients | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The loss of some samples and its gradient, by autograd alone."""
         with self._untouched() as gradients, self._space.grouping():
             returned, _ = self._objective.call(self._space.piece(self._batch, rows))
             loss = pick(terms.plain_values(returned))
-            gradients.adopt(graph.leaves_of(loss))
+            for holder in filter(None, (finder, gradients)):
+                holder.adopt(engine.leaves_of(loss))
             if loss.requires_grad:
                 loss.backward()
             return loss.detach().cpu().double(), self._flat([leaf.grad for leaf in self._leaves])
@@ -159,7 +174,6 @@ class _Check:
         try:
             yield gradients
         finally:
-            self._leaves = list(gradients.leaves.values())
             gradients.roll_back()
             before.restore()
 
@@ -169,6 +183,14 @@ class _Check:
             for leaf, grad in zip(self._leaves, grads, strict=True)
         )
         return torch.cat([grad.cpu().double().flatten() for grad in filled])
+
+
+def _way(objective: Objective) -> str:
+    """What the check of a step has found."""
+    if reason := objective.trust.reason:
+        return f"The loss runs whole, with its module calls split, because {reason}."
+    errors = ", ".join(f"{name} {error:.1e}" for (name, _), error in objective.errors.items())
+    return errors and f"It runs in one pass. Each term's own gradient is off by: {errors}."
 
 
 def _relative(value: Tensor, reference: Tensor) -> float:

@@ -62,7 +62,7 @@ class Search:
         planner: Planner,
         batch: Batch | None,
         can_recompute: bool,
-        make_room: Callable[[bool], bool],
+        make_room: Callable[[bool], str | None],
     ) -> None:
         self._space, self._planner, self._batch = space, planner, batch
         self.retries = 0
@@ -77,12 +77,12 @@ class Search:
             self._batch.require_unchanged()
         if failure.text is None:
             return plan
+        units = self._batch.shape.units if self._batch else 1
+        if change := self._make_room(plan.parts >= units):
+            self._log(change)
+            return plan
         if self._batch is None:
             raise torch.OutOfMemoryError(failure.text)  # With no batch, there is nothing to split.
-        units = self._batch.shape.units
-        if self._make_room(plan.parts >= units):
-            self._log("keeping the extra outputs on the host")
-            return plan
         self._failed.append(plan)
         self._planner.ran_out()
         if failure.doubtful:

@@ -12,7 +12,7 @@ from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.optimizers import missing_state_bytes, step_blocks
 from autoaccum.memory.planner import Planner
 from autoaccum.memory.policy import Plan
-from autoaccum.step import graph
+from autoaccum.step import engine
 from autoaccum.step.batches import Batch
 from autoaccum.step.gradients import Gradients
 from autoaccum.step.modes import replays_cuda_graphs
@@ -98,10 +98,13 @@ class Training(Scoring):
             blocks = partial(step_blocks, space.optimizers, card.device)
             card.require_unfragmented(blocks, always=self._is_short)
 
-    def make_room(self, last_resort: bool) -> bool:
+    def make_room(self, last_resort: bool) -> str | None:
         self._ran_out = True
-        # The next attempt keeps its float32 sums on the host.
-        return self._outputs.make_room(last_resort) or (last_resort and self._placement.took_device)
+        if self._outputs.make_room(last_resort):
+            return "keeping the extra outputs on the host"
+        if last_resort and self._placement.took_device:
+            return "keeping the float32 sums on the host"
+        return super().make_room(last_resort)
 
     def rehearse(self, piece: Piece) -> None:
         self.push([(root, 1.0) for root in self.explore(self.objective.call(piece)[0])])
@@ -114,31 +117,28 @@ class Training(Scoring):
         are adopted first."""
         roots = [loss] if isinstance(loss, Tensor) else [term.total for term in loss]
         roots = [root for root in roots if root.requires_grad]
-        objective = self.objective
-        # Walking the graph takes time, so one of a size that had no such leaves is trusted.
-        if objective.graph_size not in objective.plain_graph_sizes:
-            for root in roots:
-                self.gradients.adopt(graph.leaves_of(root))
-            if self.gradients.leaves.keys() <= set(map(id, self.space.parameters)):
-                objective.plain_graph_sizes.add(objective.graph_size)
+        nodes = engine.nodes_of(roots)
+        self.gradients.adopt([*engine.leaves_in(nodes), *(root for root in roots if root.is_leaf)])
+        if self._is_split:
+            self.objective.graphs.add(engine.fingerprint(nodes))
         return roots
 
     def push(self, seeds: list[tuple[Any, Number]], retain_graph: bool = False) -> None:
         scaler, roots, grads = self._scaler, [], []
         for root, value in seeds:
             roots.append(root)
-            seed = graph.seed_for(root, value)
+            seed = engine.seed_for(root, value)
             grads.append(seed if scaler is None else scaler.scale(seed))
         if roots:
             with self.backward_pass(roots):
-                graph.backward(roots, grads, retain_graph)
+                engine.backward(roots, grads, retain_graph)
 
     @contextlib.contextmanager
     def backward_pass(self, roots: list[Any]) -> Iterator[None]:
         """Surrounds every backward pass. Until `conclude`, a half `.grad` may hold only a part."""
         gauge = self.planner.gauge
         if gauge.wants_samples():
-            for node in graph.nodes_of(roots):
+            for node in engine.nodes_of(roots):
                 if node.next_functions:  # A leaf's node may outlive the pass.
                     node.register_hook(gauge.sample)
         overwritten = self._is_split and replays_cuda_graphs(self.space.device)
@@ -177,6 +177,7 @@ class Training(Scoring):
         self._outputs.discard()
 
     def roll_back(self) -> None:
+        super().roll_back()
         self._outputs.clear()
         self.gradients.roll_back()
 

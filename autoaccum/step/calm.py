@@ -1,9 +1,12 @@
-"""Takes chance and BatchNorm out of a forward pass, so that two passes can be compared."""
+"""Takes chance and BatchNorm out of a pass, so that two passes can be compared."""
 
+import sys
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 _DROPOUTS = {
@@ -16,44 +19,72 @@ _NOISES: dict[Any, Any] = {
     torch.rand_like: torch.zeros_like,
     torch.randn_like: torch.zeros_like,
 }
+_FILLS = (Tensor.normal_, Tensor.exponential_)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_CHANGED = {
+    *(*_DROPOUTS, *_NOISES, *_FILLS, *_RECURRENT, Tensor.uniform_, torch.randint, torch.normal),
+    *(torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_, torch.multinomial, Tensor.multinomial),
+    *(functional.scaled_dot_product_attention, functional.multi_head_attention_forward),
+    functional.batch_norm,
+}
 
 
 class Calm(TorchFunctionMode):
-    """Covers the common sources of chance. Callers repeat a pass to find the rest."""
+    """Covers the common sources of chance: dropout is off, and every draw gives `level`."""
 
-    def __init__(self, chance: bool = True, batchnorm: bool = True) -> None:
+    def __init__(self, chance: bool = True, batchnorm: bool = True, level: float = 0.5) -> None:
         super().__init__()
-        self._chance = chance
-        self._batchnorm = batchnorm
+        self._chance, self._batchnorm, self._level = chance, batchnorm, level
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _CHANGED:
+            return func(*args, **(kwargs or {}))
         kwargs = dict(kwargs or {})
-        if self._batchnorm and func is functional.batch_norm:
-            inputs, mean, variance = args
-            if mean is None:
-                mean, variance = (inputs.new_full(inputs.shape[1:2], fill) for fill in (0, 1))
-            return func(inputs, mean, variance, **(kwargs | {"training": False}))
-        return (_without_chance if self._chance else _call)(func, args, kwargs)
+        if func is functional.batch_norm and self._batchnorm and kwargs["training"] and _in_layer():
+            # Each sample by itself, since running statistics may let the activations explode.
+            inputs = args[0]
+            outputs = functional.layer_norm(inputs, inputs.shape[1:])
+            zeros = outputs.new_zeros(inputs.shape[1], dtype=getattr(args[1], "dtype", None))
+            return func(outputs, zeros, zeros + 1, **(kwargs | {"training": False}))
+        if self._chance:
+            return _without_chance(func, args, kwargs, self._level)
+        return func(*args, **kwargs)
 
 
-def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return func(*args, **kwargs)
+def _in_layer() -> bool:
+    """A layer has a warning of its own. A loss that calls `batch_norm` simply couples samples."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "forward":
+        frame = frame.f_back
+    return bool(frame) and isinstance(frame.f_locals.get("self"), _BatchNorm)
 
 
-def _without_chance(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _without_chance(func: Any, args: Any, kwargs: dict[str, Any], level: float) -> Any:
     if func in _DROPOUTS:
         return args[0]
     if func in _NOISES:
         kwargs.pop("generator", None)
-        return _NOISES[func](*args, **kwargs) + 0.5
+        return _NOISES[func](*args, **kwargs) + level
+    if func in _FILLS:
+        return args[0].fill_(level)
+    if func is Tensor.uniform_ and not kwargs.keys() - {"generator"}:
+        low, high = (args[1] if args[1:] else 0), (args[2] if args[2:] else 1)
+        return args[0].fill_(low + level * (high - low))
     if func is torch.randint and (len(args) > 1 or "size" in kwargs) and args:
         kwargs.pop("generator", None)
         *bounds, size = (*args, kwargs.pop("size")) if "size" in kwargs else args
         low, high = bounds if len(bounds) == 2 else (0, bounds[0])
-        return torch.full(size, (low + high) // 2, **kwargs)
-    if func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+        return torch.full(size, low + int(level * (high - low)), **kwargs)
+    if func is torch.normal and len(args) == 2:
+        return (args[0] + level * args[1]).detach()
+    if func in (torch.bernoulli, Tensor.bernoulli) and len(args) == 1:
+        return (args[0] > level).to(args[0].dtype)
+    if func in (torch.multinomial, Tensor.multinomial) and args[1:2] == (1,):
+        shares = args[0].cumsum(-1)
+        return (shares <= level * shares[..., -1:]).sum(-1, keepdim=True)
+    if func in _RECURRENT:
         args = [0.0 if isinstance(arg, float) else arg for arg in args]  # Only dropout is one.
-    if func is torch.Tensor.bernoulli_:
+    if func is Tensor.bernoulli_:
         return args[0].fill_(1)
     if func is functional.scaled_dot_product_attention:
         if len(args) > 4:

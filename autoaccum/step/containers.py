@@ -152,8 +152,8 @@ def _sample_axis(shapes: list[tuple[int, ...]], sizes: Sequence[int]) -> int:
     first_varies = len(set(extents[0])) > 1
     if matches and len(set(sizes)) > 1:  # Only the samples follow an uneven split.
         axis, sure = matches[0], len(matches) == 1 or matches[0] == 0
-    elif 0 in matches:  # Of the coincidences, only (time or layers, samples, features) is likely.
-        axis, sure = 0, not (ndim == 3 and 1 in matches and sizes[0] > 1)
+    elif 0 in matches:
+        axis, sure = 0, True
     elif not matches:  # Rows of tokens or boxes, unless there are as many whatever the samples.
         axis, sure = 0, ndim == 2 or has_whole_rows or first_varies
     elif ndim == 2 or first_varies:  # Such rows may have as many columns as there are samples.

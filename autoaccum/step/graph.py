@@ -1,21 +1,21 @@
 """Reads from a loss's autograd graph which means and sums it is made of.
 
-This is the only file that touches the half-public attributes of autograd nodes.
+This is the only file that reads what autograd nodes have saved.
 """
 
 import copy
 import enum
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from autoaccum.step.numbers import Number, as_number, beside, ratio, times
+from autoaccum.step.numbers import Number, as_number, beside, is_one, ratio, times
 
 
 class Kind(enum.Enum):
@@ -37,22 +37,33 @@ class Reduction:
     kind: Kind = Kind.UNKNOWN
     size: int = 0  # How many elements were reduced.
     count: Number = 0.0  # What a mean divided by.
-    divisor_is_tensor: bool = False
-    factor_is_tensor: bool = False
+    scale: float = 1.0  # The part of `factor` that is made of Python numbers.
+    inner: float = 1.0  # What a sum's elements were divided by, as in `x.mean(0).sum()`.
+    divisors: tuple[Tensor, ...] = ()  # The tensors in `divisor`.
+    factors: tuple[Tensor, ...] = ()  # Those in `factor` that take no gradient.
+    learned: tuple["LearnedWeight", ...] = ()
     one_class: bool = False
     is_weighted: bool = False
     division: Any = None  # The last node that divides it.
 
     @property
-    def is_builtin(self) -> bool:
-        return not isinstance(self.edge.node, torch.autograd.function.BackwardCFunction)
+    def slope(self) -> Number:
+        return self.factor if self.divisor is None else ratio(self.factor, self.divisor)
+
+
+class LearnedWeight(NamedTuple):
+    edge: GradientEdge
+    slope: Number  # d(loss) / d(weight)
+    product: Any  # The node that applies it.
 
 
 _PASS = {"ToCopy", "Clone", "Alias", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
 _OF_WEIGHTS = _PASS | {
     *("AccumulateGrad", "Add", "Sub", "Mul", "Div", "Neg", "Pow", "Abs", "Sqrt", "Exp", "Log"),
     *("Sum", "Mean", "Norm", "LinalgVectorNorm", "Stack", "Cat", "T", "Permute", "Mm", "Dot"),
+    *("Select", "Unbind", "Reciprocal", "Softplus", "Rsub", "Sigmoid"),
 }
+_SUMS = ("Add", "Sub", "Rsub")
 _NLL = {"NllLoss", "NllLoss2D"}
 _SELECTIONS = _NLL | {"Index", "IndexSelect", "MaskedSelect"}
 _READ = {"Div": ["other"], "Mul": ["self", "other"]} | {name: ["total_weight"] for name in _NLL}
@@ -72,37 +83,19 @@ def _shape(edge: Any) -> tuple[int, ...]:
     return tuple(edge[0]._input_metadata[edge[1]].shape)
 
 
-def seed_for(root: GradientEdge | Tensor, value: Number) -> Tensor:
-    """The gradient `value`, in the form that a backward pass from `root` needs."""
-    like = root if isinstance(root, Tensor) else root.node._input_metadata[root.output_nr]
-    if type(value) is not float and isinstance(value, Tensor):
-        # The engine casts it to the root's type.
-        seed = value if value.device == like.device else value.to(like.device)
-        return seed.reshape(like.shape) if like.shape else seed
-    dtype = torch.float64 if like.dtype is torch.float64 else torch.float32
-    return torch.full(like.shape, value, dtype=dtype, device=like.device)
-
-
-def backward(roots: list[Any], grads: list[Tensor], retain_graph: bool = False) -> None:
-    """`torch.autograd.backward` without its checks, which cost as much as a small layer."""
-    if any(type(root) not in (Tensor, GradientEdge) for root in roots):
-        torch.autograd.backward(roots, grads, retain_graph)
-    else:
-        torch.autograd.graph._engine_run_backward(
-            *(tuple(roots), tuple(grads), retain_graph, False, ()),
-            allow_unreachable=True,
-            accumulate_grad=True,
-        )
-
-
 def reductions(
     loss: Tensor,
     values: Mapping[Any, Number],
     samples: int,
-    open_stacks: bool | None,
+    opened: bool | None,
     number: Callable[[Number], Number] = as_number,
+    constants: list[float | None] | None = None,
 ) -> list[Reduction]:
-    """Follows `loss` down through sums and constant factors to its terms, left to right."""
+    """Follows `loss` down through sums and constant factors to its terms, left to right.
+
+    A stack or scaled sum of scalars holds different terms if `opened`, and else one per sample.
+    The numbers that are added on the way are put in `constants`, as None unless `values` has them.
+    """
 
     def constant(saved: Number) -> Number:
         return number(beside(saved, loss.device)) if _is_real_tensor(saved) else float(saved)
@@ -122,21 +115,34 @@ def reductions(
             other = node._saved_other
             term.edge, term.division = GradientEdge(*below[0]), node
             term.divisor = times(constant(other), 1.0 if term.divisor is None else term.divisor)
-            term.divisor_is_tensor |= _is_real_tensor(other)
+            term.divisors += (other,) * _is_real_tensor(other)
             todo.append(term)
-        elif branches := _branches(node, name, below, samples, open_stacks):
+        elif name in ("Mul", "Div") and _open_learned_weight(term, node, name, number):
+            todo.append(term)
+        elif branches := _branches(term, name, samples, opened):
+            if constants is not None and name in _SUMS and len(branches) == 1:
+                added: Any = (
+                    None if isinstance(term.slope, Tensor) else values.get((node, "constant"))
+                )
+                constants.append(added and added * term.slope)
+                term.value = None if added else term.value
             for edge, weight in reversed(branches):
                 branch = copy.copy(term)
                 branch.edge, branch.factor = (
                     GradientEdge(*edge),
                     times(term.factor, constant(weight)),
                 )
-                branch.factor_is_tensor |= _is_real_tensor(weight)
+                if isinstance(weight, Tensor) and _is_real_tensor(weight):
+                    branch.factors += (weight,)
+                else:
+                    branch.scale *= float(weight)
                 branch.value = term.value if len(branches) == 1 else None
                 todo.append(branch)
         else:
             term.name = name
             _classify(term, node, below, number)
+            if name == "Add" and term.kind is Kind.UNKNOWN and opened is False:
+                term.kind, term.size, term.count = Kind.SUM, samples, float(samples)
             found.append(term)
     return found
 
@@ -169,10 +175,33 @@ def recomputes_when_read(loss: Tensor) -> bool:
     return False
 
 
+def _open_learned_weight(
+    term: Reduction, node: Any, name: str, number: Callable[[Number], Number]
+) -> bool:
+    """Moves `term` below a product with a function of parameters, as in `exp(-s) * loss`."""
+    edges = node.next_functions
+    if len(edges) < 2 or not all(edge[0] for edge in edges):
+        return False
+    sides = [_of_weights_alone(edge[0]) for edge in edges]
+    if sides[0] == sides[1] or (name == "Div" and sides[0]):
+        return False
+    side = sides.index(True)
+    saved = number(node._saved_self), number(node._saved_other)
+    weight, slope = saved[side], times(term.slope, saved[1 - side])
+    if name == "Div":
+        weight = ratio(1.0, weight)
+        slope = -slope * weight**2
+    term.learned += (LearnedWeight(GradientEdge(*edges[side]), slope, node),)
+    term.edge, term.factor = GradientEdge(*edges[1 - side]), times(term.factor, weight)
+    return True
+
+
 def _branches(
-    node: Any, name: str, below: Any, samples: int, open_stacks: bool | None
+    term: Reduction, name: str, samples: int, opened: bool | None
 ) -> list[tuple[Any, Number]]:
-    """The scalars of which `node` is a weighted sum, with their weights."""
+    """The scalars of which a term is a weighted sum, with their weights."""
+    node: Any = term.edge.node
+    below = node.next_functions
     weights: tuple[Number, ...] = ()
     if name in _PASS:
         weights = (1.0,)
@@ -181,21 +210,33 @@ def _branches(
     elif name == "Rsub" and len(below) == 1:
         weights = (-node._saved_alpha,)
     elif name == "Sub" or (name == "Add" and not _smoothing(node)):
-        weights = (1.0, getattr(node, "_saved_alpha", 1.0) * (1 if name == "Add" else -1))
+        is_scaled = term.divisor is not None or not is_one(term.factor)
+        if opened is not False or name == "Sub" or not is_scaled:
+            weights = (1.0, getattr(node, "_saved_alpha", 1.0) * (1 if name == "Add" else -1))
     elif name == "Mul" and (len(below) == 1 or not below[1][0]):
         weights = (node._saved_other,)
     elif name == "Mul" and not below[0][0]:
         weights = (0.0, node._saved_self)
     elif name in ("Sum", "Mean"):
-        shape, inner = _shape(below[0]), below[0][0]
+        shape, inner, scales = _shape(below[0]), below[0][0], None
+        if shape and _name(inner) == "Mul" and len(inner.next_functions) == 2:
+            (left, _), (right, _) = inner.next_functions
+            if not (left and right) and _name(left or right) == "Stack":
+                scales, inner = inner._saved_other if left else inner._saved_self, left or right
+        are_terms = len(inner.next_functions) != samples if opened is None else opened
         if not shape:
             weights = (1.0,)
-        elif _name(inner) == "Stack" and math.prod(shape) == len(inner.next_functions):
+        elif (
+            _name(inner) == "Stack" and math.prod(shape) == len(inner.next_functions) and are_terms
+        ):
             below = inner.next_functions
-            # A stack of different losses is opened; one with a loss per sample is not.
-            if len(below) != samples if open_stacks is None else open_stacks:
-                weights = (1.0 if name == "Sum" else 1 / len(below),) * len(below)
-    return [(edge, weight) for edge, weight in zip(below, weights, strict=False) if edge[0]]
+            share = 1.0 if name == "Sum" else 1 / len(below)
+            if isinstance(scales, Tensor) and (scales.ndim or _is_real_tensor(scales)):
+                weights = (scales.expand(shape).flatten() * share).unbind()
+            else:
+                weights = (share * (1.0 if scales is None else float(scales)),) * len(below)
+    branches = [(edge, weight) for edge, weight in zip(below, weights, strict=False) if edge[0]]
+    return [] if term.learned and len(branches) > 1 else branches
 
 
 def _smoothing(add: Any) -> tuple[Any, Any] | None:
@@ -222,6 +263,9 @@ def _classify(term: Reduction, node: Any, below: Any, number: Callable[[Number],
     reduction = {"Mean": 1, "Sum": 2}.get(term.name) or getattr(node, "_saved_reduction", None)
     if term.name in _OF_WEIGHTS and _of_weights_alone(node):
         term.kind = Kind.PENALTY
+    elif term.name == "Pow" and _is_squared_norm(node):
+        term.kind, term.size = Kind.SUM, math.prod(_shape(below[0][0].next_functions[0]))
+        term.count = float(term.size)
     elif reduction in (1, 2):
         term.kind = Kind.MEAN if reduction == 1 else Kind.SUM
         shape = _shape(below[0] if below[0][0] else below[1])
@@ -230,11 +274,19 @@ def _classify(term: Reduction, node: Any, below: Any, number: Callable[[Number],
             shape = shape[:1] + shape[2:] if len(shape) > 1 else ()
         term.size = math.prod(shape)
         term.count = float(term.size)
+        if term.name == "Sum" and term.size and _name(below[0][0]) == "Mean":
+            term.inner = math.prod(_shape(below[0][0].next_functions[0])) / term.size
         if term.name in _NLL:
             term.count = number(node._saved_total_weight)
             term.is_weighted = node._saved_weight is not None
             if reduction == 1 and term.is_weighted:
                 _silence_when_empty(smoothing or (node,), term.count)
+
+
+def _is_squared_norm(power: Any) -> bool:
+    norm = power.next_functions[0][0]
+    is_norm = len(power.next_functions) == 1 and _name(norm) == "LinalgVectorNorm"
+    return is_norm and norm._saved_ord == getattr(power, "_saved_exponent", None) == 2
 
 
 def _silence_when_empty(nodes: tuple[Any, ...], count: Number) -> None:
@@ -271,30 +323,32 @@ def _of_weights_alone(top: Any) -> bool:
     return True
 
 
+def mask_of(term: Reduction) -> Tensor | None:
+    """What lets some of a sum's elements through, if that shows."""
+    node: Any = term.edge.node
+    while term.size and term.name not in _NLL:
+        name, sides = _name(node), [child is not None for child, _ in node.next_functions]
+        if name in _NLL:
+            ignored = node._saved_ignore_index
+            return node._saved_target != (ignored - 2**64 if ignored >= 2**63 else ignored)
+        if name == "MaskedFill":
+            return ~node._saved_mask
+        if name == "Where" and sum(sides) == 1:
+            return node._saved_condition if sides[0] else ~node._saved_condition
+        if name == "Mul" and sum(sides) == 1:
+            other = node._saved_other if sides[0] else node._saved_self
+            if getattr(other, "ndim", 0):
+                return other
+        elif name not in _PASS and name not in ("Sum", "Mean", "Neg"):
+            break
+        node = node.next_functions[sides.index(True)][0]
+    return None
+
+
 def selected(term: Reduction) -> Number:
     """How many elements a sum's mask lets through; all of them if no mask shows."""
-    node: Any = term.edge.node
-    if term.size == 0 or term.name in _NLL:
-        return term.count
-    while _name(node) in _PASS or _name(node) in ("Sum", "Neg"):
-        node = node.next_functions[0][0]
-    name, mask = _name(node), None
-    if name in _NLL:
-        ignored = node._saved_ignore_index
-        mask = node._saved_target != (ignored - 2**64 if ignored >= 2**63 else ignored)
-    elif name == "MaskedFill":
-        mask = ~node._saved_mask
-    elif name in ("Where", "Mul") and len(node.next_functions) == 2:
-        left, right = (child is not None for child, _ in node.next_functions)
-        if left != right and name == "Mul":
-            mask = node._saved_other if left else node._saved_self
-        elif left != right:
-            mask = node._saved_condition if left else ~node._saved_condition
-    return term.size if mask is None else as_number(mask.count_nonzero())
-
-
-def reduces_a_reduction(term: Reduction) -> bool:
-    return _name(term.edge.node.next_functions[0][0]) in ("Mean", "Sum")
+    mask = mask_of(term)
+    return term.count if mask is None else as_number(mask.count_nonzero())
 
 
 def follows_a_selection(term: Reduction) -> bool:
@@ -305,26 +359,3 @@ def follows_a_selection(term: Reduction) -> bool:
             return True
         nodes = list({child for node in nodes for child, _ in node.next_functions if child})
     return False
-
-
-def nodes_of(roots: list[Tensor | GradientEdge]) -> Iterator[Any]:
-    """Every node that a backward pass from `roots` would run."""
-    todo: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    seen: set[Any] = {None}
-    while todo:
-        if (node := todo.pop()) not in seen:
-            seen.add(node)
-            yield node
-            todo += [child for child, _ in node.next_functions]
-
-
-def leaves_of(root: Tensor) -> Iterator[Tensor]:
-    """Every tensor whose `.grad` a backward pass from `root` would add to."""
-    if root.is_leaf:
-        yield root
-    for node in nodes_of([root]):
-        if not node.next_functions and hasattr(node, "variable"):
-            yield node.variable
-
-
-nodes_made = torch._C._autograd._get_sequence_nr  # So far, by this thread.

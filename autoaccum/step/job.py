@@ -1,6 +1,7 @@
 """What the retry loop runs: any work that can be done on a batch in pieces, and undone."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -36,6 +37,10 @@ class Job:
     def begin(self) -> None:
         """Comes first, and is undone by `roll_back`."""
 
+    def schedule(self, batches: Iterator[Batch | None]) -> Iterator[Batch | None]:
+        """The batches to run, in order. A job may ask for some of them again."""
+        return batches
+
     def run(self, batch: Batch | None, plan: Plan) -> None:
         """One attempt at one batch."""
         raise NotImplementedError
@@ -59,9 +64,9 @@ class Job:
     def discard(self) -> None:
         """The attempt failed on some rank."""
 
-    def make_room(self, last_resort: bool) -> bool:
-        """After an OOM, gives up memory of its own if that may let the same plan fit."""
-        return False
+    def make_room(self, last_resort: bool) -> str | None:
+        """After an OOM, does what may let the same plan fit, and says what that is."""
+        return None
 
     def finish(self) -> Any:
         """All batches are done."""

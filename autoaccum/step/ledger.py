@@ -7,23 +7,27 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from autoaccum.step.numbers import Number, as_floats, at_least, ratio, where
-from autoaccum.step.terms import PENALTY, Key, Term
+from autoaccum.step.terms import Key, Term
 
 
 @dataclass
 class Ledger:
-    epsilons: dict[Key, float]
     samples: int = 0
     pieces: int = 0
     differentiable: bool = False
     doubt: str | None = None
     unsure: Number = 0.0
+    untested: Number = 0.0
+    constant: float = 0.0  # Once for each sample.
+    offsets: dict[Key, float] = field(default_factory=dict)
+    penalties: set[Key] = field(default_factory=set)
+    graphs: set[int] = field(default_factory=set)  # The micro-batches' fingerprints.
     totals: dict[Key, Number] = field(default_factory=dict)
     counts: dict[Key, Number | None] = field(default_factory=dict)
     # The counts of each micro-batch with several terms, for `is_proportional`.
     rows: list[dict[Key, Number | None]] = field(default_factory=list)
     signatures: set[tuple[Key, ...]] = field(default_factory=set)
-    constants: dict[Key, Number] = field(default_factory=dict)
+    weights: dict[Key, float] = field(default_factory=dict)
     # Terms that count all samples, which matters if an `if` leaves them out of some micro-batches.
     lengths: dict[Key, float] = field(default_factory=dict)  # Endless if it ever counted otherwise.
     covered: set[Key] = field(default_factory=set)
@@ -36,26 +40,33 @@ class Ledger:
             self.rows.append({term.key: term.count for term in terms})
         for term in terms:
             count = term.count
-            if count is not None and term.key in self.epsilons:
-                count = at_least(count - self.epsilons[term.key], 0.0)
+            if count is not None and term.offset:
+                self.offsets[term.key], count = term.offset, at_least(count - term.offset, 0.0)
             self._post(term.key, term.total, count)
             self.differentiable |= bool(term.roots)
             self.doubt = self.doubt or term.doubt
-            self.unsure = self.unsure + term.unsure
+            self.unsure, self.untested = self.unsure + term.unsure, self.untested + term.untested
+            self.constant += term.constant * samples
+            if term.is_penalty:
+                self.penalties.add(term.key)
             if term.divided:
                 length = samples if term.by_length else math.inf
                 self.lengths[term.key] = self.lengths.get(term.key, 0) + length
             if term.covers_all:
                 self.covered.add(term.key)
-            if term.constant is not None:
-                self._expect_constant(term.key, term.constant)
+            if term.weight is not None:
+                self._expect_weight(term.key, term.weight)
 
     def absorb(self, other: "Ledger") -> None:
         self.samples += other.samples
         self.pieces += other.pieces
         self.differentiable |= other.differentiable
         self.doubt = self.doubt or other.doubt
-        self.unsure = self.unsure + other.unsure
+        self.unsure, self.untested = self.unsure + other.unsure, self.untested + other.untested
+        self.constant += other.constant
+        self.offsets |= other.offsets
+        self.penalties |= other.penalties
+        self.graphs |= other.graphs
         self.signatures |= other.signatures
         self.rows += other.rows
         for key, total in other.totals.items():
@@ -63,12 +74,12 @@ class Ledger:
         self.covered |= other.covered
         for key, length in other.lengths.items():
             self.lengths[key] = self.lengths.get(key, 0) + length
-        for key, constant in other.constants.items():
-            self._expect_constant(key, constant)
+        for key, weight in other.weights.items():
+            self._expect_weight(key, weight)
 
     def read_from_device(self) -> None:
         """Turns every figure into a float. The host waits for the device here."""
-        tables: list[dict] = [vars(self), self.totals, self.counts, self.constants, *self.rows]
+        tables: list[dict] = [vars(self), self.totals, self.counts, *self.rows]
         places = [
             (t, key) for t in tables for key, figure in t.items() if isinstance(figure, Tensor)
         ]
@@ -82,10 +93,12 @@ class Ledger:
             return 1.0
         if self.lengths.get(key, math.inf) < math.inf:
             return float(self.samples)
-        return where(count == 0, 0.0, count + self.epsilons[key]) if key in self.epsilons else count
+        return where(count == 0, 0.0, count + self.offsets[key]) if key in self.offsets else count
 
     def loss(self) -> Number:
         shares = [ratio(total, self.divisor(key)) for key, total in self.totals.items()]
+        if self.constant:
+            shares.append(self.constant / self.samples)
         return sum(shares[1:], shares[0]) if shares else 0.0
 
     def is_proportional(self) -> bool:
@@ -103,12 +116,17 @@ class Ledger:
         if self.pieces == 1:
             return True
         for row in self.rows:
-            shares = [ratio(n or 0.0, self.divisor(k)) for k, n in row.items() if k != PENALTY]
+            keys = row.keys() - self.penalties
+            shares = [ratio(row[key] or 0.0, self.divisor(key)) for key in keys]
             if not all(math.isclose(share, shares[0], rel_tol=1e-12) for share in shares):
                 return False
         return True
 
     def find_doubt(self) -> str | None:
+        if isinstance(self.unsure, Tensor) and not self.unsure.is_meta:
+            self.unsure = float(self.unsure)
+        if isinstance(self.unsure, float) and self.unsure:
+            return self.doubt or "it divides a sum by a number that may be a clamped count of 0"
         if self.doubt or len(self.signatures) == 1:
             return self.doubt
         if not same_terms(self.signatures):
@@ -128,12 +146,9 @@ class Ledger:
         elif before is not count:
             self.doubt = "it is a mean in some micro-batches and a sum in others"
 
-    def _expect_constant(self, key: Key, constant: Number) -> None:
-        differs = self.constants.setdefault(key, constant) != constant
-        if isinstance(differs, Tensor):
-            self.unsure = self.unsure + differs
-        elif differs:
-            self.doubt = "it divides a sum by a number that is neither constant nor a count"
+    def _expect_weight(self, key: Key, weight: float) -> None:
+        if not math.isclose(self.weights.setdefault(key, weight), weight, rel_tol=1e-12):
+            self.doubt = "a term is scaled by a number that is neither constant nor a count"
 
 
 def same_terms(signatures: set[tuple[Key, ...]]) -> bool:

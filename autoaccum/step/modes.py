@@ -33,6 +33,16 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def outside_our_modes() -> Iterator[None]:
+    """Lifts the function modes that this package has entered."""
+    current = torch.overrides._get_current_function_mode
+    with contextlib.ExitStack() as stack:
+        while type(current()).__module__.startswith("autoaccum."):
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
+
+
 def replays_cuda_graphs(device: torch.device) -> bool:
     """Whether torch.compile has CUDA graphs there. Each run overwrites the last's results."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")

@@ -95,17 +95,3 @@ def is_one(value: Number) -> bool:
 
 def _is_exactly(value: Number, expected: int) -> bool:
     return not isinstance(value, Tensor) and value == expected
-
-
-class Arriving:
-    """A number on its way to the host, which goes on meanwhile."""
-
-    def __init__(self, value: Tensor) -> None:
-        self._value = value.to("cpu", non_blocking=value.is_cuda)
-        self._copied = (
-            torch.cuda.current_stream(value.device).record_event() if value.is_cuda else None
-        )
-
-    def read(self) -> float | None:
-        """None while the device has not got that far."""
-        return float(self._value) if self._copied is None or self._copied.query() else None

@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from autoaccum.step import graph, terms
+from autoaccum.step import terms
 from autoaccum.step.attempts import Again
 from autoaccum.step.containers import detached, map_tensors
 from autoaccum.step.ledger import Ledger
-from autoaccum.step.numbers import Arriving
-from autoaccum.step.recording import Recorder, graph_without_activations
-from autoaccum.step.terms import Returned, Rule, Term
+from autoaccum.step.recording import Recorder, graph_without_activations, lacks_activations
+from autoaccum.step.rowwise import Recipes
+from autoaccum.step.terms import Key, Returned, Role, Rule, Term
+from autoaccum.step.trust import Trust
 from autoaccum.step.unsplit import Scalars
 from autoaccum.step.workspace import Piece, Workspace
 
@@ -73,40 +75,53 @@ def choose_loss(compute_loss: Any, criterion: Any) -> ComputeLoss:
 
 
 class Objective:
-    def __init__(self, space: Workspace, compute_loss: ComputeLoss, reduction: str | None) -> None:
-        if reduction not in (None, "mean", "sum"):
+    def __init__(
+        self, space: Workspace, compute_loss: ComputeLoss, reduction: str | None, trains: bool
+    ) -> None:
+        if reduction not in (None, "mean", "sum", "whole"):
             raise ValueError(
-                f'reduction={reduction!r} is unknown. Give "mean" or "sum" (over the samples), or '
-                "None to have it read from the loss."
+                f'reduction={reduction!r} is unknown. Give "mean" or "sum" (over the samples), '
+                '"whole" to run the loss once on the whole batch, or None to have it found out.'
             )
-        self.space = space
-        self.compute_loss = compute_loss
-        self.rule = Rule(reduction=reduction, settled=reduction is not None)
+        self.space, self.compute_loss, self.trains = space, compute_loss, trains
+        self.is_declared, self.is_whole = reduction is not None, reduction == "whole"
+        self.rule, self.trust = Rule(None if self.is_whole else reduction), Trust()
+        self.errors: dict[Key, float] = {}  # Of each term, at the latest check.
+        self.steps = 0  # That were split.
+        self.recipes = Recipes(space, gradients=trains)
+        self.too_large = math.inf  # The least batch, in elements, whose loss did not fit whole.
+        self.sideways_rows: set[int] = set()  # Of extra outputs with their samples on another axis.
+        self.differs_by_rank = self.breaks_in_parts = self.is_announced = False
         self.counts_first = False  # Whether the last step's terms needed different weights.
         # The loss's, once it has been seen. A rank without data never sees it.
         doubles = any(parameter.dtype is torch.float64 for parameter in space.parameters)
         self.dtype = torch.float64 if doubles else torch.get_default_dtype()
-        self.graph_size = 0  # The autograd nodes that the latest call made.
-        self.plain_graph_sizes: set[int] = set()  # Graphs whose leaves were all in the model.
+        self.graphs: set[int] = set()  # The fingerprints of those in the current pass.
         self._several_terms = True
-        self._needs_activations = False
+        self._needs_activations = self._needs_graph = False
         self.scalars = Scalars(space.model)
         self.offloads_outputs = False  # Whether the extra outputs have crowded the device.
         self.dense_gradients: list[int] = []  # The ids of the parameters that last had one.
-        self._unsure: list[Arriving] = []
         self.dtypes_seen: set[torch.dtype | None] = set()
 
+    @property
+    def wants_whole(self) -> bool:
+        return self.is_whole or self.trust.reason is not None
+
+    @property
+    def must_run_whole(self) -> bool:
+        return self.is_whole or self.trust.doubt is not None
+
     def ledger(self) -> Ledger:
-        return Ledger(self.rule.epsilons)
+        return Ledger()
 
     def call(self, piece: Piece) -> tuple[Returned, Any]:
-        space, nodes = self.space, graph.nodes_made()
+        space = self.space
         if space.autocast_dtype is None:
             loss = self.compute_loss(space.model, piece.data)
         else:
             with space.autocast():
                 loss = self.compute_loss(space.model, piece.data)
-        self.graph_size = graph.nodes_made() - nodes
         if type(loss) is Tensor and not loss.ndim:
             self.dtype = loss.dtype
             return loss, None
@@ -134,28 +149,6 @@ class Objective:
         """Stops recording values once a whole batch has had a single term."""
         self._several_terms = any(len(keys) > 1 for keys in ledger.signatures)
 
-    def require_tried(self, ledger: Ledger) -> None:
-        """Calls for another trial if a term has joined the loss since the last one."""
-        rule = self.rule
-        if rule.tried and (new := [key for key in ledger.totals if key not in rule.tried]):
-            rule.tried += new
-            rule.settled = False
-            raise Again
-
-    def find_doubt(self, ledger: Ledger) -> str | None:
-        """Why a finished step that had several parts may not be exact."""
-        unsure = ledger.unsure
-        if isinstance(unsure, Tensor):
-            if not unsure.is_meta:
-                self._unsure.append(Arriving(unsure))
-            unsure = 0.0
-        while self._unsure and (arrived := self._unsure[0].read()) is not None:
-            unsure += arrived
-            del self._unsure[0]
-        if unsure:
-            return "it divides a sum by a number that may be a clamped count of 0"
-        return self.rule.doubt or ledger.find_doubt()
-
     @contextlib.contextmanager
     def without_activations(self) -> Iterator[None]:
         """For passes whose graph is only read, unless the loss differentiates it itself."""
@@ -166,9 +159,21 @@ class Objective:
             with graph_without_activations():
                 yield
         except RuntimeError as error:
-            if "saved tensor hooks" not in str(error):  # torch.func's words, and ours.
+            if not lacks_activations(error):
                 raise
             self._needs_activations = True
+            raise Again from None
+
+    @contextlib.contextmanager
+    def without_graph(self) -> Iterator[None]:
+        """For passes whose value is all that counts, unless the loss differentiates something."""
+        try:
+            with self.without_activations() if self._needs_graph else torch.no_grad():
+                yield
+        except RuntimeError as error:
+            if self._needs_graph or "require grad" not in str(error):
+                raise
+            self._needs_graph = True
             raise Again from None
 
     def tolerance(self) -> float:
@@ -183,9 +188,25 @@ class Objective:
         return 1e-6
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rule": dataclasses.asdict(self.rule), "counts_first": self.counts_first}
+        rule, trust = self.rule, vars(self.trust)
+        checked = {
+            "steps": self.steps,
+            "reading": (rule.reduction, rule.opened, rule.constant),
+            "roles": {key: role._asdict() for key, role in rule.roles.items()},
+            "trust": {k: sorted(v) if isinstance(v, frozenset) else v for k, v in trust.items()},
+        }
+        checks = {} if self.is_declared else {"checked": checked}
+        return {"rule": {}, "counts_first": self.counts_first, **checks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """No gradient confirmed the "rule" of a state without "checked", so checks start anew."""
         self.counts_first = state["counts_first"]
-        if not self.rule.settled:
-            self.rule = Rule(**state["rule"])
+        if (checked := state.get("checked")) and not self.is_declared:
+            self.steps = checked["steps"]
+            reduction, opened, constant = checked["reading"]
+            roles = {key: Role(**role) for key, role in checked["roles"].items()}
+            self.rule = Rule(reduction, opened, roles, constant)
+            trust: Any = {
+                k: frozenset(v) if isinstance(v, list) else v for k, v in checked["trust"].items()
+            }
+            self.trust = Trust(**trust)

@@ -38,6 +38,9 @@ class OneBatch(Training):
         if not self._is_split:
             self._run_unsplit(next(self.space.pieces(batch, plan)))
             return
+        if self.runs_whole:
+            self._run_whole(batch, plan)
+            return
         counted = self._count(batch, plan) if objective.counts_first else None
         if counted and not counted.is_proportional():
             for piece in self.space.pieces(batch, plan, ahead=self.ahead):
@@ -56,28 +59,41 @@ class OneBatch(Training):
             raise Again
         if objective.counts_first:
             self.pending.doubt = "its counts change from one run of a micro-batch to the next"
+            self.vetting.review(self.pending)
         if self._guess:
             key, guess = self._guess
             self.gradients.scale(ratio(times(guess, size), self.pending.divisor(key)))
 
-    def _run_unsplit(self, piece: Piece) -> None:
+    def _run_whole(self, batch: Batch | None, plan: Plan) -> None:
+        with self.whole.running(batch, plan, self.backward_pass) as piece:
+            if piece:
+                self._run_unsplit(piece, self.whole.weight)
+        loss = self.pending.loss() if self._whole_loss is None else self._whole_loss
+        self._whole_loss = None
+        self.close_whole(loss if piece else None, plan, self.pending.differentiable)
+
+    def _run_unsplit(self, piece: Piece, weight: float = 1.0) -> None:
         objective = self.objective
         with objective.scalars.recording() as values:
             loss, outputs = objective.call(piece)
         roots = self.explore(loss)
-        self.deliver(outputs, piece)
+        if self.runs_whole:
+            self.whole.require_no_leaks(loss)
+            self.deliver(self.whole.own(outputs), Piece(None, self.whole.samples))
+        else:
+            self.deliver(outputs, piece)
         self.pending = ledger = objective.ledger()
         if not isinstance(loss, Tensor):
             found = terms.read(loss, piece.samples, objective.rule, {})
             ledger.add(found, piece.samples)
-            self.push_terms(found, lambda key: ratio(1.0, ledger.divisor(key)))
+            self.push_terms(found, lambda key: ratio(weight, ledger.divisor(key)))
             return
         guarded = GuardedLoss(loss, piece.samples, objective.rule, values)
         if objective.scalars.learn(guarded) and guarded.any_empty():  # The host waits, this once.
             raise Again
         self._whole_loss = guarded.value()
         ledger.samples, ledger.differentiable = piece.samples, bool(roots)
-        self.push([(root, 1.0) for root in roots])
+        self.push([(root, weight) for root in roots])
 
     def _push_weighted(self, piece: Piece, batch: Batch, ledger: Ledger) -> None:
         loss, outputs = self.objective.call(piece)
@@ -108,7 +124,8 @@ class OneBatch(Training):
         self.objective.expect_several_terms()
         with self.objective.without_activations():
             for piece in self.space.pieces(batch, plan, duplicate=True):
-                found = self.objective.valued_terms(piece)[1]
+                loss, found, _ = self.objective.valued_terms(piece)
+                self.explore(loss)
                 if piece.real:
                     ledger.add(found, piece.samples)
         self.space.ranks.reset()

@@ -1,56 +1,18 @@
-"""Notices the modules outside the model that a loss calls: a discriminator, a teacher, a criterion.
-
-A global hook would slow every module down and make torch.compile warn. But each call of a module
-first reads its `_compiled_call_impl`, where compiled code does not look, so a descriptor listens
-there. It stays for as long as an Accumulator does, since changing a class empties Python's caches.
-"""
+"""Notices the modules outside the model that a loss calls: a discriminator, teacher, criterion."""
 
 import contextlib
-import functools
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
-from torch._C._dynamo import eval_frame
-from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _NormBase
 
+from autoaccum.step import call_hook
 from autoaccum.step.attributes import SavedAttributes, is_torchs_own
 from autoaccum.step.batchnorm import GroupedBatchNorm
 from autoaccum.step.buffers import Changes, SavedBuffers
 from autoaccum.step.snapshot import Snapshot, modules_of
-
-_NAME = "_compiled_call_impl"
-
-
-class _Thread(threading.local):
-    listener: "Outsiders | None" = None
-
-
-class _Tap:
-    def __get__(self, module: Any, kind: Any = None) -> Any:
-        if module is None:
-            return None
-        if not is_dynamo_compiling():
-            listener = _thread.listener
-            if listener and id(module) not in listener.inside and listener.wants(module):
-                return functools.partial(listener.first_call, module)
-        return module.__dict__.get(_NAME)
-
-    def __set__(self, module: Any, value: Any) -> None:
-        module.__dict__[_NAME] = value
-
-
-_thread, _tap = _Thread(), _Tap()
-_users: set[int] = set()
-
-
-def _release(user: int) -> None:
-    _users.discard(user)
-    if not _users:
-        setattr(nn.Module, _NAME, None)
 
 
 class Outsiders:
@@ -64,16 +26,14 @@ class Outsiders:
         self._met: dict[int, weakref.ref[nn.Module]] = {}
         self._snapshots: list[weakref.ref[Snapshot]] = []
         self._grouping: tuple[GroupedBatchNorm, contextlib.ExitStack] | None = None
-        _users.add(id(self))
-        weakref.finalize(self, _release, id(self))
+        call_hook.keep_for(self)
 
     def __enter__(self) -> None:
-        if nn.Module.__dict__[_NAME] is not _tap:
-            setattr(nn.Module, _NAME, _tap)
-        self._outer, _thread.listener = _thread.listener, self
+        call_hook.install()
+        self._outer, call_hook.thread.listener = call_hook.thread.listener, self
 
     def __exit__(self, *_: object) -> None:
-        _thread.listener, self._outer, self.in_loss = self._outer, None, False
+        call_hook.thread.listener, self._outer, self.in_loss = self._outer, None, False
 
     @contextlib.contextmanager
     def grouping(self, batchnorm: GroupedBatchNorm, own: list[nn.Module]) -> Iterator[None]:
@@ -130,14 +90,6 @@ def _is_plain(module: nn.Module) -> bool:
     return not has_parts and is_torchs_own(module)
 
 
-def _hide_from_compiler(function: Any, with_callees: bool = True) -> None:
-    """Or it would be taken for the user's code. `compiler.disable` would be a graph break."""
-    action = eval_frame._FrameAction
-    callees = action.SKIP if with_callees else action.DEFAULT
-    strategy = eval_frame._FrameExecStrategy(action.SKIP, callees)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
-
-
-for _function in (_Tap.__get__, Outsiders._meet, SavedAttributes.keep_only_changes):
-    _hide_from_compiler(_function)
-_hide_from_compiler(Outsiders.first_call, with_callees=False)
+call_hook.hide_from_compiler(Outsiders._meet)
+call_hook.hide_from_compiler(SavedAttributes.keep_only_changes)
+call_hook.hide_from_compiler(Outsiders.first_call, with_callees=False)

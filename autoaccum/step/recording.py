@@ -11,6 +11,7 @@ _IN_PLACE = {
     *(Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_, Tensor.neg_),
     *(Tensor.__iadd__, Tensor.__isub__, Tensor.__imul__, Tensor.__itruediv__),
 }
+_SIGNS = {"add": 1, "add_": 1, "__rsub__": 1, "sub": -1, "sub_": -1}
 
 
 def graph_without_activations() -> contextlib.AbstractContextManager[Any]:
@@ -22,8 +23,12 @@ def graph_without_activations() -> contextlib.AbstractContextManager[Any]:
         return saved
 
     return torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: None if tensor.requires_grad and tensor.ndim else tensor.detach(), unpack
+        lambda t: None if t.requires_grad and t.numel() != 1 else t.detach(), unpack
     )
+
+
+def lacks_activations(error: BaseException) -> bool:
+    return "saved tensor hooks" in str(error)  # torch.func's words, and ours.
 
 
 class Recorder(TorchFunctionMode):
@@ -31,7 +36,7 @@ class Recorder(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.values: dict[Any, Tensor] = {}
+        self.values: dict[Any, Any] = {}
         self.dtypes: set[torch.dtype] = set()  # A model may autocast inside its own forward.
 
     def paused(self, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,4 +61,7 @@ class Recorder(TorchFunctionMode):
             self.dtypes.add(result.dtype)
             if result.numel() == 1:
                 self.values[result.grad_fn] = result.detach()
+                if sign := _SIGNS.get(getattr(func, "__name__", "")):
+                    is_number = isinstance(args[-1], int | float) and not kwargs
+                    self.values[result.grad_fn, "constant"] = sign * args[-1] if is_number else 0
         return result

@@ -1,6 +1,7 @@
 """The base of the jobs that compute a loss, and evaluation, which does no more than that."""
 
 import contextlib
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -10,26 +11,39 @@ import torch
 from torch import Tensor
 
 from autoaccum.errors import SplitWarning
-from autoaccum.memory.oom import outlasting_oom
+from autoaccum.memory.oom import outlasting_oom, recognise
 from autoaccum.memory.planner import Planner
 from autoaccum.memory.policy import Plan
 from autoaccum.memory.tracker import uncounted
+from autoaccum.step.attempts import Again
 from autoaccum.step.batches import Batch
 from autoaccum.step.batchnorm import uses_batch_statistics
 from autoaccum.step.containers import on_host
 from autoaccum.step.job import Job
 from autoaccum.step.ledger import Ledger
-from autoaccum.step.numbers import Number
+from autoaccum.step.numbers import Number, as_number
 from autoaccum.step.objective import Objective
 from autoaccum.step.outputs import Outputs
-from autoaccum.step.snapshot import Snapshot
-from autoaccum.step.trial import settle
+from autoaccum.step.snapshot import RandomState, Snapshot
+from autoaccum.step.spectral import rewinder
+from autoaccum.step.terms import WHOLE, Term
+from autoaccum.step.vetting import Vetting
+from autoaccum.step.whole import Obstacle, WholeLoss
 from autoaccum.step.workspace import Piece
 
 OnOutputs = Callable[[Any, Any], None]
 
 _NOTHING = contextlib.nullcontext()
-_NO_BATCHES = Ledger({})  # Never written to.
+_NO_BATCHES = Ledger()  # Never written to.
+
+logger = logging.getLogger("autoaccum")
+
+
+class MayBeOneBatch(Exception):
+    """A stream's loss has turned out to need the whole batch, and its first may be all there is."""
+
+    def __init__(self, batch: Batch | None, random: RandomState) -> None:
+        self.read, self.random = [batch.data] if batch and not batch.borrowed else [], random
 
 
 class Scoring(Job):
@@ -41,24 +55,83 @@ class Scoring(Job):
         self.joins = stream or self.space.peers.size > 1  # Whether a whole batch is still a part.
         self.ledger = _NO_BATCHES  # The finished batches, on all ranks.
         self.pending = _NO_BATCHES  # The latest attempt.
+        self.runs_whole = False
+        self.vetting, self.whole = Vetting(objective), WholeLoss(objective, planner.retries)
+        self._is_stream, self._may_be_one = stream, stream and not objective.wants_whole
 
     def prepare(self, batch: Batch | None, plan: Plan, before: Snapshot) -> None:
-        if (plan.parts > 1 or self.joins) and not self.objective.rule.settled:
-            settle(self.objective, batch, before)
+        self.runs_whole = False
+        if plan.parts > 1 or self.joins:
+            self.vetting.count_step()
+            self._choose_way(batch, before)
+            if not self.runs_whole and self.vetting.check_if_due(batch, plan, before):
+                self._choose_way(batch, before)
+        self.objective.graphs = set()
+
+    def start(self, batch: Batch | None, plan: Plan, is_first: bool) -> None:
+        super().start(batch, plan, is_first)
+        if self.trains and (plan.parts > 1 or self.joins) and not self.ledger.pieces:
+            self.space.rewind = rewinder(self.space.modules)
+
+    def _choose_way(self, batch: Batch | None, before: Snapshot) -> None:
+        objective = self.objective
+        if not objective.wants_whole:
+            return
+        if not self._is_stream or objective.is_whole:
+            self.runs_whole = self.whole.prepare(batch)
+        elif self._may_be_one and not self.ledger.pieces:
+            self.vetting = Vetting(objective)  # What it has found is not rolled back.
+            raise MayBeOneBatch(batch, before.random)
+        elif objective.trust.doubt and self.space.peers.vote(objective.breaks_in_parts)[0]:
+            self.runs_whole = self.whole.prepare(batch, joins_ranks=False)
+
+    @contextlib.contextmanager
+    def unless_it_breaks(self, plan: Plan) -> Iterator[None]:
+        """A stream's coupled loss runs in parts, or if it fails on half a pair, on each batch."""
+        objective = self.objective
+        try:
+            yield
+        except Exception as error:
+            is_expected = objective.trust.doubt and plan.parts > 1 and self._is_stream
+            if (
+                not is_expected
+                or objective.breaks_in_parts
+                or recognise(error)
+                or type(error) is Again
+            ):
+                raise
+            objective.breaks_in_parts = True
+            raise Again from None
 
     def over_ranks(self, ledger: Ledger) -> Ledger:
         """Closes a pass over a batch: what all ranks have added up."""
-        total = ledger
+        total, ledger.graphs = ledger, self.objective.graphs
         if self.space.peers.size > 1:
             ledger.read_from_device()
-            total = self.objective.ledger()
+            total = Ledger()
             for share in self.space.peers.gather(ledger):
                 total.absorb(share)
-        if self.joins or total.pieces > 1:
-            self.objective.require_tried(total)
+        if (self.joins or total.pieces > 1) and not self.runs_whole:
+            self.vetting.review(total)
         return total
 
+    def close_whole(self, loss: Number | None, plan: Plan, differentiable: bool) -> None:
+        """Ends a pass of the whole-loss way, where the loss counts once for each sample."""
+        ledger, samples = Ledger(), self.whole.samples
+        if loss is not None:
+            self.whole.require_same_on_all_ranks(loss)
+            ledger.add([Term(WHOLE, as_number(loss) * samples, float(samples), [])], samples)
+            ledger.pieces, ledger.differentiable = plan.parts, differentiable
+        self.pending = self.over_ranks(ledger)
+
+    def make_room(self, last_resort: bool) -> str | None:
+        return self.whole.give_way(last_resort) if self.runs_whole else None
+
+    def roll_back(self) -> None:
+        self.vetting.roll_back()
+
     def conclude(self, batch: Batch | None, plan: Plan) -> None:
+        self._batch = batch
         self.pending.rows.clear()  # They would grow with a stream.
         if self.ledger.pieces:
             self._total = self.objective.ledger()
@@ -68,8 +141,10 @@ class Scoring(Job):
             self._total = self.pending
 
     def keep(self) -> None:
-        if self.pending.pieces:
+        if self.pending.pieces and not self.runs_whole:
             self.objective.note(self.pending)
+        if self._is_stream:
+            self.vetting.next_batch(self._batch, self.pending.samples)
         self.ledger = self._total
 
     def final_loss(self) -> Number:
@@ -77,6 +152,17 @@ class Scoring(Job):
 
     def finish(self) -> Any:
         self.loss = outlasting_oom(self._loss_to_report)
+        objective = self.objective
+        if self.runs_whole and not (
+            objective.is_whole or objective.is_announced or self._is_stream
+        ):
+            objective.is_announced = True
+            logger.info(
+                "The loss now runs once on the whole batch, and only its module calls are split, "
+                "because %s. That %s and keeps their inputs and outputs on the device.",
+                objective.trust.reason,
+                "costs one more forward pass" if objective.trains else "is exact",
+            )
         doubts = outlasting_oom(lambda: list(self._doubts())) if self.ledger.pieces > 1 else ()
         for topic, text in doubts:
             if topic not in self.space.warned:
@@ -93,12 +179,25 @@ class Scoring(Job):
 
     def _doubts(self) -> Iterator[tuple[str, str]]:
         """Each way in which the result may differ from the unsplit one: its topic and its text."""
-        if doubt := self.objective.find_doubt(self.ledger):
+        objective, obstacle = self.objective, self.whole.obstacle
+        if self._is_stream and not objective.is_whole:
+            obstacle = Obstacle.STREAM if objective.trains else Obstacle.EVALUATION
+            obstacle = Obstacle.SHARDED if self.space.ranks.sharded else obstacle
+        doubt = objective.trust.doubt or ("it runs whole" if objective.is_whole else None)
+        if obstacle and (doubt := doubt or self.ledger.find_doubt()):
+            cause = obstacle.value.format(layer=objective.recipes.coupling_layer)
+            declare = (
+                " If it is only a mean or sum over samples, return `Loss(total, count)` or pass "
+                "`reduction=`. If they do not lie along the first dimension, pass `split_batch=`."
+            )
+            declare *= not self.runs_whole
+            yield "loss", f"This loss cannot be split exactly: {doubt}. {cause}.{declare}"
+        rows = self.ledger.samples / self.ledger.pieces
+        if rows in objective.sideways_rows and not self.runs_whole:
             yield (
-                "loss",
-                f"This loss cannot be split exactly: {doubt}. If it is a mean or sum over samples, "
-                "say so: return `Loss(total, count)` or pass `reduction=`. If it couples them, use "
-                "`TwoStage`. If they do not lie along the first dimension, pass `split_batch=`.",
+                "outputs",
+                f"An output has {rows:.0f} rows whatever the number of samples, which does not "
+                "show where they lie. Return it with a row per sample: `output.movedim(1, 0)`.",
             )
         if not self.space.batchnorm and any(map(uses_batch_statistics, self.space.modules)):
             yield (
@@ -122,8 +221,15 @@ class Evaluation(Scoring):
 
     def run(self, batch: Batch | None, plan: Plan) -> None:
         ledger = self.objective.ledger()
-        for piece in self.space.pieces(batch, plan, ahead=self.ahead):
-            self._score(piece, batch, ledger)
+        if self.runs_whole:
+            with self.whole.running(batch, plan) as whole:
+                if whole:
+                    self._score(whole, batch, ledger)
+            self.close_whole(ledger.loss() if whole else None, plan, False)
+            return
+        with self.unless_it_breaks(plan):
+            for piece in self.space.pieces(batch, plan, ahead=self.ahead):
+                self._score(piece, batch, ledger)
         self.space.ranks.reset()
         self.pending = self.over_ranks(ledger)
 
@@ -152,7 +258,9 @@ class Evaluation(Scoring):
 
     def _score(self, piece: Piece, batch: Batch | None, ledger: Ledger) -> None:
         with self._reading(), self._listening() as heard:
-            _, found, outputs = self.objective.valued_terms(piece)
+            loss, found, outputs = self.objective.valued_terms(piece)
+        if self.runs_whole:
+            self.whole.require_no_leaks(loss)
         if self._on_outputs and outputs is None:
             if len(heard) != 1:
                 raise ValueError(
@@ -163,14 +271,17 @@ class Evaluation(Scoring):
             outputs = (heard[0], _targets(piece.data)) if isinstance(heard[0], tuple) else heard[0]
         if piece.real:
             ledger.add(found, piece.samples)
-            self.collect(batch, [(outputs, piece.samples)])
+            own = self.whole.samples if self.runs_whole else piece.samples
+            if own:
+                self.collect(batch, [(self.whole.own(outputs), own)])
 
     def _reading(self) -> contextlib.AbstractContextManager[Any]:
         # The counts are in the graph, so one is built, but it keeps no activations.
+        objective = self.objective
         return (
-            torch.no_grad()
-            if self.objective.rule.reduction
-            else self.objective.without_activations()
+            objective.without_graph()
+            if objective.rule.reduction
+            else objective.without_activations()
         )
 
     @contextlib.contextmanager
@@ -178,9 +289,14 @@ class Evaluation(Scoring):
         """Yields a list that will hold the predictions of each call of the model."""
         heard: list[Any] = []
 
-        def listen(module: Any, inputs: Any, output: Any) -> None:
-            heard.append(_predictions(output))
+        splitter = self.whole.splitter if self.runs_whole else None
 
+        def listen(module: Any, inputs: Any, output: Any) -> None:
+            if module is self.space.model and not (splitter and splitter.is_in_chunk):
+                heard.append(_predictions(output))
+
+        if splitter and self._on_outputs:
+            splitter.on_outputs = listen
         with self.space.model.register_forward_hook(listen) if self._on_outputs else _NOTHING:
             yield heard
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import pickle
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -81,7 +82,7 @@ class RandomState:
         return (
             not all(map(torch.equal, *tensors))
             or before["python"] != now["python"]
-            or repr(before["numpy"]) != repr(now["numpy"])
+            or pickle.dumps(before["numpy"]) != pickle.dumps(now["numpy"])
         )
 
 

@@ -68,14 +68,22 @@ class Stream(Training):
         self._new_guesses, self._new_groups = dict(self._guesses), dict(self._groups)
         if batch is None and self._shares is None:
             self._choose_sharing(None, [])
-        for piece in self.space.pieces(batch, plan, ahead=self.ahead):
-            assert batch is not None
-            self._push_groups(piece, batch, ledger)
+        if self.runs_whole:
+            with self.whole.running(batch, plan, self.backward_pass) as whole:
+                if whole and batch:
+                    self._push_groups(whole, batch, ledger)
+        else:
+            with self.unless_it_breaks(plan):
+                for piece in self.space.pieces(batch, plan, ahead=self.ahead):
+                    assert batch is not None
+                    self._push_groups(piece, batch, ledger)
         self.pending = self.over_ranks(ledger)
 
     def _push_groups(self, piece: Piece, batch: Batch, ledger: Ledger) -> None:
         loss, found, outputs = self.objective.valued_terms(piece)
         self.explore(loss)
+        if self.runs_whole:
+            self.whole.require_no_leaks(loss)
         if piece.real:
             ledger.add(found, piece.samples)
             self.deliver(outputs, piece)

@@ -1,8 +1,9 @@
 """Turns what `compute_loss` returned into terms that can be added up over micro-batches."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
@@ -16,7 +17,6 @@ from autoaccum.step.numbers import (
     beside,
     finite_or_zero,
     is_zero,
-    ratio,
     times,
     unless_zero,
     where,
@@ -26,6 +26,11 @@ Key = tuple[str, int]  # A kind of node, and which of that kind it is.
 Returned = Tensor | list[Loss]
 
 PENALTY: Key = ("penalty", 0)
+WHOLE: Key = ("whole", 0)
+
+_NEGLIGIBLE = 1e-4  # A count that is clamped at less is as good as 0.
+# How many elements a mask may let through for a count at its clamp to be known, by `Role.mask`.
+_SURE_UP_TO = {"binary": 1, "soft": 0, None: -1}
 
 
 @dataclass(slots=True)
@@ -39,35 +44,37 @@ class Term:
     capacity: float = 0.0  # The most that an unweighted count could have been.
     is_bounded: bool = False  # Whether the count is known to be within the capacity.
     divided: bool = False  # Whether the user's own division by the count may have been by zero.
-    constant: Number | None = None  # A divisor that is taken to be the same in every micro-batch.
+    weight: float | None = None  # A factor that is taken to be the same in every micro-batch.
+    offset: float = 0.0  # What each count has beyond what it counts, and the whole batch's once.
+    constant: float = 0.0  # Added to the loss beside all terms. The first of them carries it.
+    is_penalty: bool = False  # Of the parameters alone, so that any weights that add up to 1 do.
     doubt: str | None = None
     by_length: bool = False  # Whether the count is `len(batch)`.
     covers_all: bool = False  # Whether the count takes in every element of every sample.
     unsure: Number = 0.0  # Above 0 if the count may be wrong. It can be on the device.
+    untested: Number = 0.0  # Above 0 if its mask is empty, which no check could vouch for.
+
+
+class Role(NamedTuple):
+    """How a term's divisor adds up over micro-batches, which one graph cannot show."""
+
+    kind: str  # "count", "length", "constant", "penalty", "samples" or an unchecked "guess".
+    inverted: bool = False  # Whether its factor is part of the divisor, as in `total * (1 / n)`.
+    offset: float = 0.0  # As in `mask.sum() + 1e-8`.
+    floor: float = 0.0  # Up to here, it may stand for 0, as in `mask.sum().clamp(min=1)`.
+    mask: str | None = None  # "binary" or "soft" if it counts the mask that the sum shows.
+    untested: bool = False  # Whether that mask has only been seen full.
+    unit: float = 1.0  # What each sample adds to a length.
 
 
 @dataclass
 class Rule:
-    """What one graph cannot show: declared by the user, or found by a trial."""
+    """How to read a loss: declared by the user, or proposed by a check."""
 
     reduction: str | None = None  # "mean" or "sum" over the samples, whatever the graph says.
-    open_stacks: bool | None = None
-    divisors: dict[Key, str] = field(default_factory=dict)  # "count", "length", "constant", "guess"
-    epsilons: dict[Key, float] = field(default_factory=dict)  # As in `mask.sum() + 1e-8`.
-    penalties: list[Key] = field(default_factory=list)
-    by_samples: list[Key] = field(default_factory=list)
-    doubt: str | None = None
-    settled: bool = False
-    tried: list[Key] = field(default_factory=list)  # The terms for which a trial has been run.
-
-    def inherit(self, earlier: "Rule") -> None:
-        """Keeps what an earlier trial found about terms that the latest one did not meet."""
-        self.divisors = earlier.divisors | self.divisors
-        self.epsilons = earlier.epsilons | self.epsilons
-        self.penalties += [key for key in earlier.penalties if key not in self.tried]
-        self.by_samples += [key for key in earlier.by_samples if key not in self.tried]
-        self.tried = list(dict.fromkeys(earlier.tried + self.tried))
-        self.doubt = self.doubt or earlier.doubt
+    opened: bool | None = None  # As for `graph.reductions`.
+    roles: dict[Key, Role] = field(default_factory=dict)
+    constant: float = 0.0  # The numbers that it adds, as in `1 - similarity.mean()`.
 
 
 def unpack(result: Any) -> tuple[Returned, Any]:
@@ -96,8 +103,8 @@ def unpack(result: Any) -> tuple[Returned, Any]:
             _require_scalar(loss.count, "`Loss.count`")
         if getattr(loss.count, "requires_grad", False):
             raise ValueError(
-                "`Loss.count` needs a gradient, so this loss couples the samples. Use `TwoStage`, "
-                "or detach the count."
+                "`Loss.count` needs a gradient, so this loss couples the samples. Return "
+                "`total / count` instead, use `TwoStage`, or detach the count."
             )
     return losses, outputs
 
@@ -138,31 +145,32 @@ def read(loss: Returned, samples: int, rule: Rule, values: Mapping[Any, Number])
     """The terms of `loss`. Without recorded `values`, the first term gets the whole value."""
     if not isinstance(loss, Tensor):
         return [_declared(index, term) for index, term in enumerate(loss)]
-    is_plain = not (rule.reduction or rule.penalties or rule.by_samples)
-    if is_plain and (entropy := graph.plain_entropy(loss)):
+    if not (rule.reduction or rule.roles) and (entropy := graph.plain_entropy(loss)):
         count = as_number(entropy[0])
         total = unless_zero(count, loss.detach() * count)
         return [Term(("NllLoss", 0), total, count, [(loss, count)], entropy[1], is_bounded=True)]
     value = as_number(loss)
     if rule.reduction or loss.grad_fn is None:
         return [_opaque(loss, value, samples, rule.reduction)]
-    pairs = keyed(graph.reductions(loss, values, samples, rule.open_stacks))
-    if rule.penalties:
-        pairs = [(PENALTY if key in rule.penalties else key, term) for key, term in pairs]
-    pairs.sort(key=lambda pair: pair[0] == PENALTY)
-    _share_out(value, [reduction for _, reduction in pairs])
+    constants: list[Any] = []
+    pairs = keyed(graph.reductions(loss, values, samples, rule.opened, constants=constants))
+    constant = rule.constant if None in constants else sum(constants)
+    pairs.sort(key=lambda pair: _is_penalty(pair[0], rule))
+    _share_out(value - constant if constant else value, [reduction for _, reduction in pairs])
     terms: dict[Key, Term] = {}
     for key, reduction in pairs:
         term = _term(key, reduction, samples, rule)
-        if len(pairs) > 1 and isinstance(term.count, float) and not reduction.divisor_is_tensor:
-            whole_rows = key != PENALTY and not term.by_length and term.count % samples == 0
+        if len(pairs) > 1 and isinstance(term.count, float) and not term.is_penalty:
+            whole_rows = not term.by_length and term.count % samples == 0
             term.covers_all = whole_rows and not graph.follows_a_selection(reduction)
         if key in terms:  # Only the penalty has several reductions.
             terms[key].total = terms[key].total + term.total
             terms[key].roots += term.roots
         else:
             terms[key] = term
-    return list(terms.values())
+    found = list(terms.values())
+    found[0].constant = constant
+    return found
 
 
 def _declared(index: int, loss: Loss) -> Term:
@@ -174,7 +182,7 @@ def _declared(index: int, loss: Loss) -> Term:
 def _opaque(loss: Tensor, value: Number, samples: int, reduction: str | None) -> Term:
     weight = 1.0 if reduction == "sum" else float(samples)
     roots: Any = [(loss, weight)] if loss.requires_grad else []
-    term = Term(("whole", 0), value * weight, None if reduction == "sum" else weight, roots)
+    term = Term(WHOLE, value * weight, None if reduction == "sum" else weight, roots)
     # A plain 0 stands in for an empty micro-batch. Whoever chose it has waited for the device.
     if reduction is None and value != 0:
         term.doubt = "it has no autograd graph to show what it is a mean of"
@@ -192,72 +200,104 @@ def _share_out(value: Number, reductions: list[Reduction]) -> None:
     heir.value = rest if unrecorded else heir.value + finite_or_zero(rest)  # type: ignore[operator]
 
 
+def _is_penalty(key: Key, rule: Rule) -> bool:
+    return key == PENALTY or (key in rule.roles and rule.roles[key].kind == "penalty")
+
+
 def _term(key: Key, reduction: Reduction, samples: int, rule: Rule) -> Term:
-    edge, divisor, value = reduction.edge, reduction.divisor, reduction.value
-    assert value is not None
-    slope = reduction.factor if divisor is None else ratio(reduction.factor, divisor)
-    if key == PENALTY or key in rule.by_samples or reduction.kind is Kind.UNKNOWN:
-        term = Term(key, value * samples, float(samples), [(edge, slope * samples)])
-        if key != PENALTY and reduction.kind is Kind.UNKNOWN:
+    role, is_unknown = rule.roles.get(key), reduction.kind is Kind.UNKNOWN
+    is_penalty = _is_penalty(key, rule)
+    if is_penalty or is_unknown or (role and role.kind == "samples"):
+        term = _times(key, reduction, float(samples), reduction.slope * samples)
+        term.is_penalty = is_penalty
+        if is_unknown and not is_penalty:
             term.doubt = f"it ends in `{reduction.name}`, which is no mean or sum over samples"
         return term
-    if reduction.kind is Kind.MEAN:
-        return _mean(key, reduction, value, slope)
-    if divisor is None:
-        return Term(key, value, None, [(edge, slope)])
-    role = rule.divisors.get(key) or rule.divisors.setdefault(key, _guess_role(reduction, samples))
-    if role in ("constant", "guess"):
-        term = Term(key, value, None, [(edge, slope)], constant=divisor)
-        if role == "guess":
+    if role is None and reduction.kind is Kind.MEAN:
+        return _mean(key, reduction)
+    if role is None and reduction.divisor is not None:
+        role = rule.roles[key] = _guess_role(reduction, samples)
+    if role is None or role.kind in ("constant", "guess"):
+        term = _times(key, reduction, None, reduction.slope)
+        term.weight = _known(reduction.slope, inner_count(reduction) if role else 1.0)
+        if role and role.kind == "guess":
             term.doubt = "it divides a sum by a number that may or may not count something"
         return term
-    by_length = role == "length" and not reduction.divisor_is_tensor and bool(divisor == samples)
-    count = divisor if by_length else counted(reduction)
-    total = unless_zero(divisor, value * divisor)
-    unsure = _may_be_clamped(reduction, count) if role == "count" else 0.0
-    return Term(
-        key,
-        total,
-        count,
-        [(edge, reduction.factor)],
-        divided=True,
-        unsure=unsure,
-        by_length=by_length,
-    )
+    return _divided(key, reduction, samples, role)
 
 
-def _mean(key: Key, reduction: Reduction, value: Number, slope: Number) -> Term:
-    count = reduction.count
-    term = Term(key, 0.0, count, [(reduction.edge, times(slope, count))], reduction.size)
-    term.is_bounded = not (reduction.is_weighted or reduction.divisor_is_tensor)
-    if reduction.divisor_is_tensor:  # As in `(x * mask).mean() / mask.mean()`.
-        term.roots, term.divided = [(reduction.edge, times(reduction.factor, count))], True
-        term.count = count = count * reduction.divisor  # type: ignore[operator]
-    term.total = unless_zero(count, value * count)
+def _times(key: Key, reduction: Reduction, count: Number | None, slope: Number) -> Term:
+    """The term whose total is `count` times what the reduction adds to the loss."""
+
+    def scaled(value: Any) -> Number:
+        return value if count is None else unless_zero(count, value * count)
+
+    learned = [(weight.edge, scaled(weight.slope)) for weight in reduction.learned]
+    roots: Any = [(reduction.edge, slope), *learned]
+    return Term(key, scaled(reduction.value), count, roots, divided=bool(learned))
+
+
+def _known(factor: Any, divisor: Any = 1.0) -> float | None:
+    on_device = isinstance(factor, Tensor) or isinstance(divisor, Tensor)
+    return None if on_device or not divisor else factor / divisor
+
+
+def inner_count(reduction: Reduction) -> Number:
+    """What the reduction's own node has divided by."""
+    return reduction.count if reduction.kind is Kind.MEAN else reduction.inner
+
+
+def _mean(key: Key, reduction: Reduction) -> Term:
+    count, slope = reduction.count, reduction.factor if reduction.divisors else reduction.slope
+    if reduction.divisor is not None and reduction.divisors:  # `(x * mask).mean() / mask.mean()`
+        term = _times(key, reduction, count * reduction.divisor, times(slope, count))
+        term.divided = True
+    else:
+        term = _times(key, reduction, count, times(slope, count))
+    term.capacity, term.weight = reduction.size, _known(slope)
+    term.is_bounded = not (reduction.is_weighted or reduction.divisors)
     if reduction.one_class:
         term.doubt = "a cross-entropy has one class, as if the batch's samples were its classes"
     return term
 
 
-def counted(reduction: Reduction) -> Number:
-    """A sum's divisor as a count: the 1 of `mask.sum().clamp(min=1)` may stand for 0."""
-    divisor = reduction.divisor
-    assert divisor is not None
-    if not isinstance(divisor, Tensor) and divisor > 1:
-        return divisor
-    return where((graph.selected(reduction) == 0) & (divisor <= 1), 0.0, divisor)
+def _divided(key: Key, reduction: Reduction, samples: int, role: Role) -> Term:
+    factor, inner = reduction.factor, inner_count(reduction)
+    divisor = 1.0 if reduction.divisor is None else reduction.divisor
+    if role.inverted and reduction.scale:
+        factor, divisor = factor / abs(reduction.scale), divisor / abs(reduction.scale)
+    count = times(inner, divisor)
+    term = _times(key, reduction, count, times(factor, inner))
+    term.divided, term.weight, term.offset = True, _known(factor), role.offset
+    on_host = not isinstance(divisor, Tensor)
+    if role.kind == "length" and role.untested and not _is_close(count, role.unit * samples):
+        role = Role("count", floor=math.inf, mask="binary", untested=True)
+    if role.kind == "length":
+        term.by_length = _is_close(count, samples)
+        term.untested = where(graph.selected(reduction) == 0, 1.0, 0.0) if role.untested else 0.0
+        return term
+    floor = max(role.floor, 1.0) if on_host else role.floor  # Python's `max(count, 1)`.
+    if role.offset or not floor or (on_host and divisor > floor and not role.untested):
+        return term
+    at_floor = divisor <= floor * (1 + 1e-6)
+    if not role.mask and floor < _NEGLIGIBLE:
+        term.count = where(at_floor, 0.0, count)
+        return term
+    selected = graph.selected(reduction)
+    term.count = where((selected == 0) & at_floor, 0.0, count)
+    if role.untested:
+        term.untested = where(selected == 0, 1.0, 0.0)
+    if _NEGLIGIBLE <= floor < math.inf:
+        term.unsure = where(at_floor & (selected > _SURE_UP_TO[role.mask]), 1.0, 0.0)
+    return term
 
 
-def _may_be_clamped(reduction: Reduction, count: Number) -> Number:
-    """1 if a count of 1 may stand for 0, with no mask to tell."""
-    if not isinstance(count, Tensor) and count != 1:
-        return 0.0
-    return where((count == 1) & (graph.selected(reduction) > 1), 1.0, 0.0)
+def _is_close(count: Number, expected: float) -> bool:
+    return isinstance(count, float) and math.isclose(count, expected)
 
 
-def _guess_role(reduction: Reduction, samples: int) -> str:
-    if reduction.divisor_is_tensor:
-        return "count"
-    if reduction.divisor in (samples, reduction.size):
-        return "length"
-    return "guess"
+def _guess_role(reduction: Reduction, samples: int) -> Role:
+    """For batches that no check can cut."""
+    if reduction.divisors:
+        return Role("count", floor=1.0, mask="binary")
+    return Role("length" if reduction.divisor in (samples, reduction.size) else "guess")

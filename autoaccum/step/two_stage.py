@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autoaccum.memory.policy import Plan
-from autoaccum.step import graph, terms
+from autoaccum.step import engine, terms
 from autoaccum.step.backward import Training
 from autoaccum.step.batches import Batch
 from autoaccum.step.containers import detached, joined, map_tensors, moved, on_host, tensors_in
@@ -80,6 +80,7 @@ class _Stages(Scoring):
                 "`TwoStage.encode` must give tensors with a row per sample, whose other dimensions "
                 "are the same for every micro-batch. Pool or pad them."
             )
+        self.space.running = sum(sizes)
         with self.space.autocast():
             loss, outputs = terms.unpack(stages.loss(self.space.model, joined(encoded, None)))
         if not isinstance(loss, Tensor):
@@ -87,7 +88,7 @@ class _Stages(Scoring):
         self.objective.dtype, samples = loss.dtype, sum(sizes)
         self.pending = self.objective.ledger()
         roots: Any = [(loss, 1.0)] * loss.requires_grad
-        term = terms.Term(("whole", 0), as_number(loss) * samples, float(samples), roots)
+        term = terms.Term(terms.WHOLE, as_number(loss) * samples, float(samples), roots)
         self.pending.add([term], samples)
         self.pending.pieces = len(pieces)
         return loss, None if outputs is None else detached(outputs)
@@ -128,7 +129,7 @@ class TwoStageTraining(_Stages, Training):
     def _push_loss(self, loss: Tensor, outputs: Any) -> None:
         self._whole_outputs = outputs
         if loss.requires_grad:
-            self.gradients.adopt(graph.leaves_of(loss))
+            self.gradients.adopt(engine.leaves_of(loss))
             self.push([(loss, 1.0)])
 
     def _push_encoded(self, encoded: Any, grads: list[Any] | None) -> None:
@@ -138,7 +139,7 @@ class TwoStageTraining(_Stages, Training):
             (t, g) for t, g in zip(tensors, grads, strict=True) if t.requires_grad and g is not None
         ]
         for tensor, _ in pairs:
-            self.gradients.adopt(graph.leaves_of(tensor))
+            self.gradients.adopt(engine.leaves_of(tensor))
         if pairs:
             roots, seeds = zip(*pairs, strict=True)
             with self.backward_pass(list(roots)):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.step import graph
 from autoaccum.step.batchnorm import wrapped_forward
+from autoaccum.step.call_hook import is_compiled
 from autoaccum.step.graph import Kind, Reduction
 from autoaccum.step.numbers import Number, as_is, unless_zero
 from autoaccum.step.recording import Recorder
@@ -30,20 +31,21 @@ class GuardedLoss:
         self._loss = loss.detach().reshape(()) if loss.ndim else loss.detach()
         self._terms: list[tuple[Reduction, list[Number]]] = []
         self._counts: list[Any] = []
+        self._constants: list[Any] = []
         if loss.grad_fn is None or rule.reduction:
             return
         if entropy := graph.plain_entropy(loss):
             self._counts = [entropy[0]]
         # Waiting for the device costs less than another forward pass.
         elif not (graph.recomputes_when_read(loss) and loss.isfinite()):
-            terms = graph.reductions(loss, values, samples, rule.open_stacks, as_is)
+            terms = graph.reductions(loss, values, samples, rule.opened, as_is, self._constants)
             self._terms = [(term, _guard(term)) for term in terms]
             self._counts = [count for _, counts in self._terms for count in counts]
 
     @property
     def lacks_values(self) -> bool:
         """Whether a term's NaN may hide other terms, whose values the graph does not keep."""
-        several = len(self._terms) > 1 and bool(self._counts)
+        several = len(self._terms) + len(self._constants) > 1 and bool(self._counts)
         return several and any(term.value is None for term, _ in self._terms)
 
     def any_empty(self) -> bool:
@@ -54,10 +56,11 @@ class GuardedLoss:
         """The loss as a tensor of its own, without the empty terms."""
         if not self._counts:
             return self._loss.clone()
-        if len(self._terms) < 2 or self.lacks_values:
+        if len(self._terms) + len(self._constants) < 2 or self.lacks_values:
             return _unless_empty(self._counts, self._loss)
         shares = [_unless_empty(counts, term.value) for term, counts in self._terms]
-        rest = functools.reduce(operator.add, shares)
+        constant = sum(filter(None, self._constants))
+        rest = functools.reduce(operator.add, [*shares, constant] if constant else shares)
         if not all(isinstance(count, Tensor) for count in self._counts):
             return rest
         # The loss itself wherever it is sound, since it may hold constants that are in no term.
@@ -92,7 +95,7 @@ class Scalars:
         if self._reach == _OUTSIDE_BACKBONE:
             skipped = self._backbone
         # After `module.compile()`, a new forward would be compiled anew.
-        eager = [module for module in skipped if module._compiled_call_impl is None]
+        eager = [module for module in skipped if not is_compiled(module)]
         with Recorder() as recorder, wrapped_forward(eager, recorder.paused):
             yield recorder.values
 
@@ -107,6 +110,10 @@ def _guard(term: Reduction) -> list[Number]:
             lambda grads, _: (_unless_empty([divisor], grads[0]), *grads[1:])
         )
         counts.append(divisor)
+    for weight in term.learned if counts else ():
+        weight.product.register_hook(
+            lambda grads, _: tuple(g if g is None else _unless_empty(counts, g) for g in grads)
+        )
     return counts
 
 

@@ -1,7 +1,7 @@
 """The model as a step sees it: where it lives, and how micro-batches are brought to it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +64,7 @@ class Workspace:
         self.group = batchnorm_group or 1
         self.batchnorm = batchnorm_group and GroupedBatchNorm(batchnorm_group, lambda: self.running)
         self.autocast_dtype = PRECISIONS[precision]
+        self.rewind: Callable[[], None] | None = None  # Comes before each micro-batch.
         self.warned: set[str] = set()
         self.buffer_changes = Changes()
         self.changes_batch: dict[object, bool] = {}  # By planner: whether its job ever has.
@@ -82,6 +83,7 @@ class Workspace:
 
     def refresh(self) -> bool:
         """Takes in changes to the model since the last step. True if it moved to a new device."""
+        self.rewind = None
         self.ranks.reset()  # After a forward pass alone, FSDP2 shows other parameters.
         if has_moved := (device := self._look()) != self.device:
             self._settle_on(device)
@@ -158,6 +160,8 @@ class Workspace:
         cuts = [] if batch.borrowed else batch.cut(1 if batch.refusal else plan.parts)
         early = batch.copied_ahead(cuts, self.device) if ahead and len(cuts) > 1 else None
         for rows in cuts:
+            if self.rewind:
+                self.rewind()
             self.running = samples = rows.stop - rows.start
             piece = Piece(
                 next(early) if early else batch.piece(rows, self.device, duplicate), samples

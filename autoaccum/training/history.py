@@ -42,8 +42,8 @@ class Record:
             with uncounted():
                 losses = torch.stack([report.loss for report in reports]).cpu()
             self._steps += [
-                StepReport(loss, r.samples, r.grad_accum, r.retries, r.peak_memory)
-                for r, loss in zip(reports, losses, strict=True)
+                dataclasses.replace(report, loss=loss)
+                for report, loss in zip(reports, losses, strict=True)
             ]
             self._on_device = []
 
@@ -54,16 +54,17 @@ class Record:
             "counts": torch.tensor(
                 [(s.samples, s.grad_accum, s.retries, s.peak_memory or 0) for s in steps]
             ),
+            "whole": [index for index, step in enumerate(steps) if step.whole_loss],
             "evaluations": self.evaluations,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.evaluations = state["evaluations"]
+        whole = set(state.get("whole", ()))
+        rows = enumerate(zip(state["losses"], state["counts"].tolist(), strict=True))
         self._steps = [
-            StepReport(loss, samples, grad_accum, retries, peak or None)
-            for loss, (samples, grad_accum, retries, peak) in zip(
-                state["losses"], state["counts"].tolist(), strict=True
-            )
+            StepReport(loss, samples, grad_accum, retries, peak or None, whole_loss=index in whole)
+            for index, (loss, (samples, grad_accum, retries, peak)) in rows
         ]
 
 

@@ -131,7 +131,7 @@ class Metrics:
 
 def _apply(name: str, function: Any, batches: list[tuple[Any, Any]]) -> Any:
     """A plain function sees all samples at once, so that it need not be a mean."""
-    sizes = [len(next(tensors_in(batch), [None])) for batch in batches]
+    sizes = [len(next(tensors_in(batch[::-1]), [None])) for batch in batches]
     shapes = {tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch in batches}
     if len(shapes) == 1 or not isinstance(batches[0][0], Tensor | Mapping):
         return function(*joined(batches, sizes))

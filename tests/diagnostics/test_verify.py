@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from autoaccum import Loss, verify
-from tests.step.losses import LOSSES, entropy, in_batch_negatives, masked, sequences, squares
+from tests.step.losses import LOSSES, entropy, in_batch_negatives, masked, sequences
 from tests.support import gradient, mlp
 
 
@@ -15,6 +15,11 @@ def first_tokens(model, batch):
 
 def contrastive(model, batch):
     return in_batch_negatives(model, (batch["x"][:, 0], batch["x"][:, 1]))
+
+
+def mixup(model, batch):
+    mixed = (batch["x"] + batch["x"][torch.randperm(len(batch["x"]))]) / 2
+    return first_tokens(model, batch | {"x": mixed})
 
 
 @pytest.mark.parametrize("name", ["ignored labels", "declared list", "sum and penalty"])
@@ -37,9 +42,11 @@ def test_an_exact_loss_passes(name, capsys):
             {},
             ["dropout", "BatchNorm"],
         ),
-        ([], contrastive, {}, ["a coupled loss"]),
-        ([nn.Dropout()], contrastive, {}, ["dropout", "a coupled loss"]),
-        ([], lambda m, b: squares(m, b).mean().sqrt(), {}, ["a coupled loss"]),
+        ([], contrastive, {}, []),
+        ([], contrastive, {"reduction": "mean"}, ["a coupled loss"]),
+        ([nn.Dropout()], contrastive, {"reduction": "mean"}, ["dropout", "a coupled loss"]),
+        ([], mixup, {}, []),
+        ([], mixup, {"reduction": "mean"}, ["random numbers"]),
         ([], entropy, {"reduction": "mean"}, ["a wrong count"]),
         ([], lambda m, b: Loss(masked(m, b), 1), {}, ["a wrong count"]),
     ],
@@ -50,6 +57,19 @@ def test_names_the_cause(layers, loss, options, causes, capsys):
     assert all(map(str.startswith, result.causes, causes))
     assert (result.gradient_error > 1e-3) == bool(causes)
     assert f"{result.gradient_error:.1e}" in capsys.readouterr().out
+
+
+def test_prints_what_the_check_of_a_step_finds():
+    assert "one pass. Each term's own gradient is off by: NllLoss" in str(
+        verify(mlp(), sequences(9), entropy)
+    )
+    assert "runs whole" in str(verify(mlp(), sequences(9), contrastive))
+
+
+def test_covers_the_parameters_of_a_module_outside_the_model():
+    head = mlp(inputs=3)
+    assert verify(mlp(), sequences(9), lambda m, b: head(m(b["x"])).square().mean())
+    assert all(parameter.grad is None for parameter in head.parameters())
 
 
 def test_changes_nothing():

@@ -5,12 +5,9 @@ from torch.nn import functional
 
 from autoaccum import Accumulator
 from autoaccum.step import backlog
-from autoaccum.step.job import Job
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import Tagger, assert_joined, both_kinds, share, spread, text
 from tests.support import unsplit
-
-pytestmark = pytest.mark.skipif(not hasattr(Job, "schedule"), reason="no job schedules batches")
 
 
 def check_shared_passes(rank, kind, device):

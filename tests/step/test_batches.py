@@ -287,7 +287,7 @@ def test_split_batch_cures_a_packed_sequence():
 
 
 @not_emulated
-def test_samples_on_the_second_axis_warn_and_are_cured():
+def test_samples_on_the_second_axis_are_cut_there_or_not_at_all():
     model = on_device(nn.GRU(2, 2).double())
     batch = tuple(torch.randn(2, 6, 4, 2, dtype=torch.float64))
 
@@ -300,8 +300,10 @@ def test_samples_on_the_second_axis_warn_and_are_cured():
     expected = unsplit(model, loss, batch)
     report = Accumulator(model, loss, grad_accum=3, split_batch=split_batch).backward(batch)
     assert_matches(report, model, expected)
+    model.zero_grad()
+    assert_matches(Accumulator(model, loss, grad_accum=3).backward(batch), model, expected)
     with pytest.warns(SplitWarning, match="split_batch="):
-        Accumulator(model, loss, grad_accum=3).backward(batch)
+        Accumulator(model, loss, grad_accum=3).backward_all([batch, batch])
 
 
 def test_a_wrong_split_batch_shows_the_right_form():

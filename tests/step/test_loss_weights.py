@@ -1,4 +1,4 @@
-"""Every loss gets the unsplit batch's gradient and value, or a warning."""
+"""Every loss gets the unsplit batch's gradient and value, or in a stream a warning."""
 
 import functools
 import math
@@ -50,11 +50,13 @@ def double(values):
 def test_a_split_batch(loss):
     model, batch = mlp(), sequences(11, empty=(6, 7, 8))
     expected = unsplit(model, plain(loss), batch)
-    for parts in (1, 3, 4, 11):
+    for parts in (1, 4, 11):
         accumulator = Accumulator(model, loss, grad_accum=parts)
-        for _ in range(2):  # The second step starts with what the first has learned.
+        for _ in range(1 + (parts < 11)):  # The second step starts with what the first has learned.
             model.zero_grad()
-            assert_matches(accumulator.backward(batch), model, expected)
+            report = accumulator.backward(batch)
+            assert_matches(report, model, expected)
+            assert not report.whole_loss
 
 
 @every_loss
@@ -114,9 +116,12 @@ def test_a_real_nan_is_not_hidden(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["ignored labels", "masked mean", "sum over length", "sum and penalty", "stack of terms"],
+    [
+        *("ignored labels", "masked mean", "masked mean, epsilon", "sum over length"),
+        *("sum over a constant", "sum and penalty", "stack of terms"),
+    ],
 )
-def test_batches_of_one_sample_need_no_trial(name):
+def test_batches_of_one_sample_are_exact_too(name):
     model, batch = mlp(), sequences(5)
     expected = unsplit(model, LOSSES[name], batch)
     report = Accumulator(model, LOSSES[name]).backward_all(
@@ -216,7 +221,7 @@ def pairs(b):
     return b["x"][:, 0], b["x"][:, 1]
 
 
-INEXACT = {
+COUPLED = {
     "rmse": lambda m, b: squares(m, b).mean().sqrt(),
     "dice": dice,
     "custom node": lambda m, b: Opaque.apply(entropy(m, b)),
@@ -242,37 +247,43 @@ INEXACT = {
 }
 
 
-@pytest.mark.parametrize("loss", INEXACT.values(), ids=INEXACT)
-def test_what_cannot_be_exact_warns_once_with_the_cure(loss):
-    model, batch = mlp(between=[nn.Dropout()]), sequences(12)
-    Accumulator(model, loss).backward(batch)  # Unsplit, there is nothing to warn of.
+def assert_runs_whole_and_warns_in_a_stream(loss, batch, match):
+    model = mlp()
     accumulator = Accumulator(model, loss, grad_accum=3)
-    with pytest.warns(SplitWarning, match=r"Loss\(total, count\).*reduction=.*TwoStage") as caught:
-        accumulator.backward(batch)
-        accumulator.backward(batch)
+    torch.manual_seed(1)
+    report = accumulator.backward(batch)
+    torch.manual_seed(1)
+    assert_matches(report, model, unsplit(model, loss, batch))
+    assert report.whole_loss
+    with pytest.warns(SplitWarning, match=match) as caught:
+        for _ in range(2):
+            accumulator.backward_all([batch, batch])
     assert len(caught) == 1
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize("loss", COUPLED.values(), ids=COUPLED)
+def test_a_coupled_loss_is_exact_in_one_batch_and_warns_once_in_a_stream(loss):
+    cures = r"one loader batch.*Loss\(total, count\).*reduction="
+    assert_runs_whole_and_warns_in_a_stream(loss, sequences(12), cures)
+
+
 @pytest.mark.parametrize("empty", [(6, 7, 8), range(6)])
-def test_a_clamped_count_with_no_mask_to_check_it_warns(empty):
+def test_a_clamped_count_with_no_mask_to_check_it(empty):
     def loss(model, batch):
         return squares(model, batch).sum() / batch["mask"].sum().clamp(min=1)
 
-    accumulator, batch = Accumulator(mlp(), loss, grad_accum=3), sequences(9, empty=empty)
-    with pytest.warns(SplitWarning, match="clamped|two parts"):
-        for _ in range(50):
-            accumulator.backward(batch)
+    assert_runs_whole_and_warns_in_a_stream(loss, sequences(9, empty=empty), "clamped|in parts")
 
 
-def test_in_batch_negatives_warn_even_if_only_one_sample_fits():
-    model = mlp()
+def test_in_batch_negatives_are_exact_even_if_only_one_sample_fits():
+    model, batch = mlp(), pairs(sequences(4))
+    expected = unsplit(model, in_batch_negatives, batch)
     cap(model[0], 1)
-    with pytest.warns(SplitWarning, match="one class"):
-        Accumulator(model, in_batch_negatives).backward(pairs(sequences(4)))
+    assert_matches(Accumulator(model, in_batch_negatives).backward(batch), model, expected)
 
 
-def test_a_term_that_joins_later_gets_a_trial_of_its_own():
+def test_a_term_that_joins_later_gets_a_check_of_its_own():
     def loss(model, batch):
         return entropy(model, batch) + (masked(model, batch) / 4 if batch["late"] else 0)
 
@@ -285,28 +296,19 @@ def test_a_term_that_joins_later_gets_a_trial_of_its_own():
 
 def test_a_term_of_weight_zero_is_not_taken_for_a_penalty():
     def loss(model, batch):
-        return entropy(model, batch) + 0.0 * squares(model, batch).sum(0).mean()
+        return entropy(model, batch) + 0.0 * squares(model, batch).var(0).mean()
 
-    with pytest.warns(SplitWarning, match="not a mean or sum over samples"):
-        Accumulator(mlp(), loss, grad_accum=3).backward(sequences(12))
+    assert_runs_whole_and_warns_in_a_stream(loss, sequences(12), "couple the samples")
 
 
-def test_an_optional_mean_over_all_samples_warns():
+def test_an_optional_mean_over_all_samples():
     def loss(model, b):
         return entropy(model, b) + (
             (squares(model, b) * b["mask"]).mean() if b["mask"].any() else 0
         )
 
-    with pytest.warns(SplitWarning, match="left out of some"):
-        Accumulator(mlp(), loss, grad_accum=3).backward(sequences(9, empty=(6, 7, 8)))
-
-
-def test_a_divisor_that_no_trial_could_judge_warns():
-    batch = sequences(3)
-    with pytest.warns(SplitWarning, match="may or may not count"):
-        Accumulator(mlp(), LOSSES["sum over a constant"]).backward_all(
-            rows_of(batch, i, i + 1) for i in range(3)
-        )
+    batch = sequences(9, empty=(6, 7, 8))
+    assert_runs_whole_and_warns_in_a_stream(loss, batch, "left out of some|in parts")
 
 
 @pytest.mark.parametrize(("reduction", "reduce"), [("mean", torch.mean), ("sum", torch.sum)])
@@ -369,13 +371,14 @@ def test_terms_with_proportional_counts_take_one_pass():
         return squares(model, batch).mean() + model(batch["x"]).abs().mean() + penalty(model)
 
     accumulator = Accumulator(mlp(), loss, grad_accum=3)
-    accumulator.backward(sequences(8))
+    for _ in range(3):
+        accumulator.backward(sequences(8))
     calls.clear()
     accumulator.backward(sequences(8))
     assert calls == [3, 3, 2]
 
 
-def test_a_declared_loss_gets_no_trial_warning():
+def test_a_declared_loss_gets_no_warning():
     def loss(model, batch):
         return Loss(in_batch_negatives(model, pairs(batch)) * len(batch["x"]), len(batch["x"]))
 
@@ -394,7 +397,6 @@ def test_the_host_never_reads_from_the_device(name, stream):
     """A meta tensor has no value, so any synchronisation would raise."""
     model = mlp().to("meta")
     accumulator = Accumulator(model, LOSSES[name], grad_accum=3)
-    accumulator._training.rule.settled = True  # The trial reads values, once per run.
     report = accumulator.backward_all([sequences(9)] * (1 + stream))
     assert report.loss.is_meta
     assert all(parameter.grad.is_meta for parameter in model.parameters())

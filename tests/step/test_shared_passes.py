@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from autoaccum import Accumulator, Auto, Loss, SplitWarning
 from autoaccum.step import backlog
-from autoaccum.step.job import Job
 from tests.step.test_transaction import FailOnce
 from tests.support import (
     assert_matches,
@@ -24,7 +23,6 @@ from tests.support import (
 )
 
 device = each_device()
-pytestmark = pytest.mark.skipif(not hasattr(Job, "schedule"), reason="no job schedules batches")
 
 STEPS = 6
 

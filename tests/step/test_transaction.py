@@ -79,7 +79,8 @@ def test_an_oom_at_any_allocation_is_retried_or_cured(name, most, method, batche
     setting = Auto(probe=False, max_microbatch_size=most)
     learner = Accumulator(copy.deepcopy(template), with_outputs(name), grad_accum=setting)
     argument = batch if method == "backward" else [batch] * batches
-    getattr(learner, method)(argument)
+    for _ in range(3):  # Past the first checks, which have a test of their own.
+        getattr(learner, method)(argument)
     for number in itertools.count():
         model = copy.deepcopy(template)
         for parameter, source in zip(model.parameters(), template.parameters(), strict=True):

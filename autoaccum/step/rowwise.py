@@ -1,0 +1,325 @@
+"""Finds out whether a module call treats each row by itself, by running a few whole and halved."""
+
+import contextlib
+import gc
+import math
+import weakref
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from autoaccum.memory.oom import recognise, release_frames
+from autoaccum.memory.tracker import Tracker
+from autoaccum.step import engine
+from autoaccum.step.attempts import Again
+from autoaccum.step.batchnorm import uses_batch_statistics
+from autoaccum.step.calls import Call, flatten, is_plain, rows_of, unflatten
+from autoaccum.step.calm import Calm
+from autoaccum.step.modes import outside_our_modes, uncompiled
+from autoaccum.step.recording import graph_without_activations, lacks_activations
+from autoaccum.step.sketch import (
+    Agreement,
+    Jitter,
+    Sketch,
+    added,
+    fold,
+    sketch_gradient,
+    squared_distance,
+)
+from autoaccum.step.snapshot import modules_of
+from autoaccum.step.spectral import rewinder
+from autoaccum.step.workspace import Workspace
+
+_ITEMS = 5  # As three and two: an odd part shows up code that pairs its rows.
+_MOST_LEFT_WHOLE = 3  # Arguments that are suspected of having as many rows by chance.
+
+
+class Refused(Again):
+    """A module has turned out to need the whole batch."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to cut a call and join its results."""
+
+    cut: tuple[int, ...]  # Which of the arguments' leaves have rows.
+    axes: tuple[int | None, ...]  # Where each of the outputs' leaves has them, if it does.
+    example: Any  # Outputs of the right form.
+    returns_argument: int | None  # A container that the module fills in and hands back.
+
+
+class Recipes:
+    def __init__(self, space: Workspace, gradients: bool) -> None:
+        self._space, self._gradients = space, gradients
+        self._known: weakref.WeakKeyDictionary[nn.Module, dict[tuple[Hashable, ...], Recipe | None]]
+        self._known = weakref.WeakKeyDictionary()
+        self._refused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._refusals: dict[type, int] = {}
+        self._differentiating: set[type] = set()  # Modules whose forward needs its activations.
+        self.coupling_layer: str | None = None  # The innermost whose rows affect each other.
+
+    def forget(self) -> None:
+        self._known.clear()
+
+    @contextlib.contextmanager
+    def learning_about(self, module: nn.Module) -> Iterator[bool]:
+        """Yields whether a forward pass of `module` needs its activations, as far as is known."""
+        try:
+            yield type(module) in self._differentiating
+        except RuntimeError as error:
+            if not lacks_activations(error) or type(module) in self._differentiating:
+                raise
+            self._differentiating.add(type(module))
+            raise Again from None
+
+    def refuse(self, module: nn.Module) -> Refused:
+        """For what only a real batch shows."""
+        self._refused.add(module)
+        self._refusals[type(module)] = self._refusals.get(type(module), 0) + 1
+        return Refused()
+
+    def of(self, call: Call, samples: int, chunk: int) -> Recipe | None:
+        """For a call on so many `samples`, of which a `chunk` is thought to fit."""
+        module = call.module
+        is_bare = not (module._modules or module._parameters or module._buffers)
+        # A module that the loss builds anew at each call would be refused for ever.
+        is_refused = module in self._refused or self._refusals.get(type(module), 0) > 64
+        if is_bare or is_refused or uses_batch_statistics(module) or not call.rows:
+            return None
+        known, kind = self._known.setdefault(module, {}), call.kind()
+        with_rows = call.with_rows()
+        if call.rows == 1:  # Nothing can be tried, but a larger call may have been.
+            fitting = (r for (k, _), r in known.items() if k == kind and r)
+            return next((recipe for recipe in fitting if {*recipe.cut} <= {*with_rows}), None)
+        if (kind, with_rows) not in known:
+            known[kind, with_rows] = (
+                self._find(call, samples, chunk) if call.is_repeatable else None
+            )
+        return known[kind, with_rows]
+
+    def _find(self, call: Call, samples: int, chunk: int) -> Recipe | None:
+        with_rows = call.with_rows()
+        suspects = [i for i in with_rows if np.shape(call.leaves[i])[1:] in ((), (call.rows,))]
+        left_out = [(i,) for i in suspects[:_MOST_LEFT_WHOLE]] if len(with_rows) > 1 else []
+        for whole in ((), *left_out):
+            cut = tuple(i for i in with_rows if i not in whole)
+            items = min(max(chunk, 2), _ITEMS)
+            trial = self._try(call, cut, samples, items)
+            if not (trial.recipe or trial.couples) and 1 < chunk < 4:
+                trial = self._try(call, cut, samples, 4)  # One row trips up sound code too.
+            if trial.couples:
+                self.coupling_layer = type(call.module).__name__
+            if trial.recipe or not trial.raised:
+                return trial.recipe
+        return None
+
+    def _try(self, call: Call, cut: tuple[int, ...], samples: int, items: int) -> "_Trial":
+        """The most thorough trial that fits. With room for one item, only the form can be seen."""
+        tries = (items, self._gradients), (2, self._gradients), (2, False), (1, False)
+        for count, gradients in dict.fromkeys(tries):
+            trial = _Trial(self._space, call, cut, samples, count)
+            try:
+                with self.learning_about(call.module) as differentiates:
+                    trial.run(gradients, differentiates)
+                break
+            except Exception as error:
+                if count == 1 or not recognise(error):
+                    raise
+                release_frames(error)
+        return trial
+
+
+class _Run(NamedTuple):
+    outputs: Any
+    leaves: list[Any]
+    gradient: Sketch
+    kept: int  # The bytes that the module has held on to.
+
+
+class _NotRowwise(Exception):
+    pass
+
+
+class _Trial:
+    def __init__(
+        self, space: Workspace, call: Call, cut: tuple[int, ...], samples: int, most: int
+    ) -> None:
+        self._space, self._call, self._cut = space, call, cut
+        self._unit = call.rows // samples if call.rows % samples == 0 and samples > 1 else 1
+        self._unit = self._unit if self._unit <= 16 else 1  # More are tokens, not views.
+        items = call.rows // self._unit
+        self._items = min(most, items)
+        firsts = [index * items // self._items * self._unit for index in range(self._items)]
+        self._rows = [first + row for first in firsts for row in range(self._unit)]
+        self._dtypes: set[torch.dtype] = set()
+        self._returns_argument: int | None = None
+        self.recipe: Recipe | None = None
+        self.couples = self.raised = False
+
+    def run(self, gradients: bool, differentiates: bool) -> None:
+        space, self._differentiates = self._space, differentiates
+        self._before, running = space.snapshot(modules_of(self._call.module)), space.running
+        self._with_gradients = gradients and torch.is_grad_enabled()
+        try:
+            with uncompiled(), outside_our_modes():
+                self._inputs = [self._sample(i, leaf) for i, leaf in enumerate(self._call.leaves)]
+                self.recipe = self._compare()
+        except Exception as error:
+            if recognise(error) or lacks_activations(error):
+                raise
+            self.raised = not isinstance(error, _NotRowwise)
+        finally:
+            self._before.restore()
+            space.running = running
+
+    def _sample(self, index: int, leaf: Any) -> Any:
+        if index in self._cut and isinstance(leaf, list):
+            return [leaf[row] for row in self._rows]
+        if not isinstance(leaf, Tensor):
+            return leaf[self._rows] if index in self._cut else leaf
+        rows = leaf.detach()[self._rows] if index in self._cut else leaf.detach()
+        return rows.requires_grad_(leaf.requires_grad)
+
+    def _compare(self) -> Recipe | None:
+        items, middle = self._items, (self._items + 1) // 2
+        whole = self._run(slice(0, items))
+        if items == 1:
+            tensors = [leaf for leaf in whole.leaves if isinstance(leaf, Tensor)]
+            has_rows = tensors and all(t.ndim and len(t) == self._unit for t in tensors)
+            axes = tuple(0 if isinstance(leaf, Tensor) else None for leaf in whole.leaves)
+            return self._recipe(whole, axes) if has_rows else None
+        self._before.restore()
+        rewind = rewinder(modules_of(self._call.module))
+        first = self._run(slice(0, middle), whole.leaves)
+        rewind()
+        self._before.random.restore()
+        second = self._run(slice(middle, items), whole.leaves)
+        runs = whole, first, second
+        axes = tuple(map(_axis, *(run.leaves for run in runs)))
+        if len({len(run.leaves) for run in runs}) > 1 or all(axis is None for axis in axes):
+            return None
+        if whole.kept > first.kept >= second.kept > 0:  # The loss might read those rows.
+            return None
+        noisy: list[_Run] = []
+
+        def noise(index: int) -> float:
+            if not noisy:
+                self._before.restore()
+                noisy.append(self._run(slice(0, items), jitter=True))
+            return _distance(_results(whole)[index], _results(noisy[0])[index])
+
+        joined = map(_joined, first.leaves, second.leaves, axes)
+        parts = _Run(None, list(joined), added([first.gradient, second.gradient]), first.kept)
+        for index, (expected, found) in enumerate(
+            zip(_results(whole), _results(parts), strict=True)
+        ):
+            size, gap = _distance(expected, {}), _distance(expected, found)
+            agreement = Agreement.of(size, gap, self._dtypes, lambda index=index: noise(index))  # type: ignore[misc]
+            if agreement.differs or (agreement.gap and not agreement.confirms and size < math.inf):
+                self.couples = True
+                return None
+        return self._recipe(whole, axes)
+
+    def _recipe(self, run: _Run, axes: tuple[int | None, ...]) -> Recipe:
+        example = unflatten(run.outputs, (leaf if is_plain(leaf) else ... for leaf in run.leaves))
+        return Recipe(self._cut, axes, example, self._returns_argument)
+
+    def _run(self, items: slice, whole: list[Any] | None = None, jitter: bool = False) -> _Run:
+        self._space.running = items.stop - items.start
+        kept = Tracker(self._space.device)
+        with Jitter(coarse=True) if jitter else contextlib.nullcontext():
+            outputs = self._forward(items, kept)
+            leaves = flatten(outputs)
+            seeds = _seeds(leaves, whole or leaves, items.start > 0) if self._with_gradients else []
+            reached = engine.leaves_in(engine.nodes_of([root for root, _ in seeds]))
+            with Calm():
+                gradient = sketch_gradient(seeds, reached)
+        torch.clear_autocast_cache()
+        lasting = {id(leaf) for leaf in reached if isinstance(leaf, nn.Parameter)}
+        lasting |= set(map(id, self._inputs))
+        leaves = [
+            x.detach().clone() if isinstance(x, Tensor) else x if is_plain(x) else ...
+            for x in leaves
+        ]
+        self._dtypes |= {leaf.dtype for leaf in leaves if isinstance(leaf, Tensor)}
+        gradient = {key: gradient[key] for key in gradient.keys() & lasting}
+        outputs = unflatten(outputs, iter(leaves))
+        del seeds, reached
+        if kept.live:
+            gc.collect(1)
+        return _Run(outputs, leaves, gradient, kept.live)
+
+    def _forward(self, items: slice, kept: Tracker) -> Any:
+        rows = slice(items.start * self._unit, items.stop * self._unit)
+        inputs = [leaf[rows] if i in self._cut else leaf for i, leaf in enumerate(self._inputs)]
+        keeps_activations = self._with_gradients or self._differentiates
+        with engine.own_saved_tensors() if keeps_activations else graph_without_activations(), kept:
+            inputs = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in inputs]
+            with Calm():
+                outputs, arguments = self._call.run(inputs)
+        self._note_changes(outputs, arguments, inputs)
+        if any(leaf._version for leaf in inputs if isinstance(leaf, Tensor)):
+            raise _NotRowwise
+        return outputs
+
+    def _note_changes(self, outputs: Any, arguments: list[Any], inputs: list[Any]) -> None:
+        for index, argument in enumerate(arguments):
+            if argument is outputs and hasattr(argument, "update"):
+                self._returns_argument = index
+                return
+        if list(map(id, flatten(dict(enumerate(arguments))))) != list(map(id, inputs)):
+            raise _NotRowwise
+
+
+def _axis(whole: Any, first: Any, second: Any) -> int | None:
+    if not all(isinstance(leaf, Tensor) for leaf in (whole, first, second)):
+        if isinstance(whole, Tensor) or not whole == first == second:
+            raise _NotRowwise
+        return None
+    if whole.shape == first.shape == second.shape:
+        return None
+    if whole.ndim == first.ndim == second.ndim and rows_of(whole):
+        sizes = list(zip(whole.shape, first.shape, second.shape, strict=True))
+        differing = [axis for axis, three in enumerate(sizes) if len(set(three)) > 1]
+        if len(differing) == 1 and sizes[differing[0]][0] == sum(sizes[differing[0]][1:]):
+            return differing[0]
+    raise _NotRowwise
+
+
+def _seeds(leaves: list[Any], whole: list[Any], is_second: bool) -> list[tuple[Any, Any]]:
+    """Arbitrary gradients for the whole's outputs, or a half's share of them."""
+    seeds = []
+    for leaf, like in zip(leaves, whole, strict=True):
+        if not (isinstance(leaf, Tensor) and leaf.requires_grad):
+            continue
+        if leaf.ndim != like.ndim or leaf.numel() > like.numel():
+            raise _NotRowwise
+        if is_second and leaf.shape == like.shape:
+            continue  # An output without rows is taken from the first.
+        seed = torch.arange(like.numel(), device=like.device).mul_(7919).remainder_(101) - 50
+        seed = (seed / 64).view(like.shape)
+        for axis, size in enumerate(leaf.shape):
+            seed = seed.narrow(axis, like.shape[axis] - size if is_second else 0, size)
+        seeds.append((leaf, seed.to(leaf.dtype)))
+    return seeds
+
+
+def _joined(first: Any, second: Any, axis: int | None) -> Any:
+    return first if axis is None else torch.cat([first, second], axis)
+
+
+def _results(run: _Run) -> list[Sketch]:
+    """Each output and the gradient, which are compared one by one."""
+    tensors = (leaf for leaf in run.leaves if isinstance(leaf, Tensor))
+    return [
+        *({0: fold(t.nan_to_num() if t.is_floating_point() else t)} for t in tensors),
+        run.gradient,
+    ]
+
+
+def _distance(first: Sketch, second: Sketch) -> float:
+    return math.sqrt(squared_distance(first, second))

@@ -1,0 +1,309 @@
+"""Cuts the module calls of a loss that runs on the whole batch."""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoaccum.memory.oom import recognise
+from autoaccum.memory.policy import ceil_div
+from autoaccum.step import engine
+from autoaccum.step.batches import cut_rows
+from autoaccum.step.calls import Call, Interceptor, flatten, is_plain, unflatten
+from autoaccum.step.peers import Solo
+from autoaccum.step.replay import Chunked, Context, Cut, Tensors
+from autoaccum.step.rowwise import Recipe, Recipes
+from autoaccum.step.sketch import fold
+from autoaccum.step.snapshot import RandomState, modules_of
+from autoaccum.step.spectral import rewinder
+from autoaccum.step.workspace import Workspace
+
+
+class Withheld:
+    """In place of an output that cannot be joined, such as a cache. Most losses never touch it."""
+
+    def __init__(self, refuse: Callable[[], Exception]) -> None:
+        self._refuse = refuse
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else self._refuse()
+
+
+class Splitter:
+    """Of `samples` in all, this rank runs those in `cuts`, and `peers` the rest."""
+
+    def __init__(
+        self,
+        space: Workspace,
+        recipes: Recipes,
+        samples: int,
+        cuts: Sequence[slice],
+        peers: Solo | None = None,
+        backward_pass: Callable[[list[Tensor]], Context] = contextlib.nullcontext,
+    ) -> None:
+        self.space, self.recipes, self.samples, self.cuts = space, recipes, samples, cuts
+        self.peers, self.backward_pass = peers or Solo(), backward_pass
+        self.interceptor = Interceptor(self.answer)
+        self.is_in_chunk = False  # Still true after an error there.
+        self.own_random: RandomState | None = None  # Where the ranks share the loss's.
+        self.on_outputs: Callable[..., None] = lambda *_: None  # As a forward hook.
+        self.withholding: list[nn.Module] = []
+        self._nodes: list[tuple[range, weakref.ref[nn.Module]]] = []
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with self.interceptor:
+                yield
+        except Exception as error:
+            if self.withholding and Withheld.__name__ in str(error) and not recognise(error):
+                raise self.recipes.refuse(self.withholding[-1]) from None
+            raise
+
+    def require_no_leaks(self, roots: list[Any]) -> None:
+        """A chunk's own graph must not be reached, as by a loss that a layer has stored."""
+        for node in engine.nodes_of(roots):
+            for numbers, ref in self._nodes:
+                if engine.number_of(node) in numbers and (module := ref()) is not None:
+                    raise self.recipes.refuse(module)
+
+    def apply(self, split: "SplitCall") -> Tensors:
+        return split.chunked()(split.inputs)
+
+    @property
+    def chunk(self) -> int:
+        return self.cuts[0].stop - self.cuts[0].start if self.cuts else 1
+
+    def around_chunk(self) -> Context:
+        return contextlib.nullcontext()
+
+    def rows_for(self, rows: int) -> list[slice]:
+        """This rank's chunks of a call with so many rows."""
+        cuts, samples = self.cuts, self.samples
+        if rows % samples == 0 or not cuts:
+            return [slice(c.start * rows // samples, c.stop * rows // samples) for c in cuts]
+        start, stop = cuts[0].start * rows // samples, cuts[-1].stop * rows // samples
+        size = self.chunk * ceil_div(rows, samples)
+        even = cut_rows(stop - start, ceil_div(stop - start, size), 1) if stop > start else ()
+        return [slice(start + cut.start, start + cut.stop) for cut in even]
+
+    def answer(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        call = Call(module, args, kwargs, self.samples)
+        for leaf in call.leaves:
+            if isinstance(leaf, Withheld):
+                raise leaf._refuse()
+        self.is_in_chunk = True
+        recipe = self.recipes.of(call, self.samples, self.chunk)
+        self.is_in_chunk = False
+        if self.peers.vote(recipe is None)[0] or recipe is None:
+            return NotImplemented
+        first = engine.nodes_made()
+        with self._drawing_alone(), self.recipes.learning_about(module) as differentiates:
+            split = SplitCall(self, call, recipe, differentiates)
+            outputs = split.outputs(self.apply(split))
+        self._nodes.append((range(first, max(first, split.last_node)), weakref.ref(module)))
+        self.space.running = self.samples
+        self.on_outputs(module, args, outputs)
+        return outputs
+
+    @contextlib.contextmanager
+    def _drawing_alone(self) -> Iterator[None]:
+        if self.own_random is None:
+            yield
+            return
+        shared = RandomState(self.space.devices)
+        self.own_random.restore()
+        try:
+            yield
+        finally:
+            self.own_random = RandomState(self.space.devices)
+            shared.restore()
+
+
+class SplitCall:
+    """One call as a chunked function of its tensors."""
+
+    def __init__(
+        self, splitter: Splitter, call: Call, recipe: Recipe, differentiates: bool
+    ) -> None:
+        self._splitter, self.call, self.recipe = splitter, call, recipe
+        self._chunks = splitter.rows_for(call.rows)
+        self._places = [i for i, leaf in enumerate(call.leaves) if isinstance(leaf, Tensor)]
+        self.inputs = [call.leaves[place] for place in self._places]
+        self.last_node = 0
+        self._example: Any = None  # The first chunk's outputs, without their rows.
+        self._marks: dict[int, Tensor] = {}  # Of the first run's outputs, to know them again.
+        self._is_replaying = False
+        space, modules = splitter.space, modules_of(call.module)
+        self._before = space.snapshot(modules) if torch.is_grad_enabled() else None
+        self._settings, self._rewind = _Settings(modules, space.device), rewinder(modules)
+        parameters = (p for module in modules for p in module._parameters.values())
+        self._leaves: list[Tensor] = list(
+            {id(p): p for p in parameters if p is not None and p.requires_grad}.values()
+        )
+        self._differentiates = differentiates
+
+    def chunked(self) -> Chunked:
+        splitter, cut = self._splitter, self.recipe.cut
+        return Chunked(
+            run=self._run,
+            chunks=len(self._chunks),
+            cuts=[Cut(0, self._chunks) if place in cut else None for place in self._places],
+            axes=self.recipe.axes,
+            peers=splitter.peers,
+            device=splitter.space.device,
+            replaying=self._replaying,
+            backward_pass=splitter.backward_pass,
+            refuse=self._refuse,
+            differentiates=self._differentiates,
+            leaves=self._leaves,
+        )
+
+    def outputs(self, tensors: Tensors) -> Any:
+        example = self.recipe.example if self._example is None else self._example
+        leaves = [
+            tensor if tensor is not None else leaf if is_plain(leaf) else self._withheld()
+            for tensor, leaf in zip(tensors, flatten(example), strict=True)
+        ]
+        outputs = unflatten(example, iter(leaves))
+        if self._before is not None:
+            self._before.buffers.review()
+        if (index := self.recipe.returns_argument) is None:
+            return outputs
+        argument = [*self.call.given[0], *self.call.given[1].values()][index]
+        argument.clear()
+        argument.update(outputs)
+        return argument
+
+    def _withheld(self) -> Withheld:
+        self._splitter.withholding.append(self.call.module)
+        return Withheld(self._refuse)
+
+    def _refuse(self) -> Exception:
+        return self._splitter.recipes.refuse(self.call.module)
+
+    def _run(self, chunk: int, tensors: Tensors) -> Tensors:
+        splitter, call, rows = self._splitter, self.call, self._chunks[chunk]
+        inputs = [
+            leaf[rows] if place in self.recipe.cut and not isinstance(leaf, Tensor) else leaf
+            for place, leaf in enumerate(call.leaves)
+        ]
+        for place, tensor in zip(self._places, tensors, strict=True):
+            inputs[place] = tensor
+        per_sample = 1 if call.rows % splitter.samples else call.rows // splitter.samples
+        splitter.space.running = (rows.stop - rows.start) // per_sample
+        splitter.is_in_chunk, first_node = True, engine.nodes_made()
+        self._rewind()
+        torch.clear_autocast_cache()  # Or chunks would share the graph of the weights' casts.
+        with self._settings.autocast(), splitter.around_chunk():
+            outputs = call.run(inputs)[0]
+        torch.clear_autocast_cache()
+        leaves = flatten(outputs)
+        if len(leaves) != len(self.recipe.axes):
+            raise self._refuse()
+        if not self._is_replaying:
+            self._note(outputs, leaves, tensors, first_node)
+            splitter.is_in_chunk = False
+        if chunk in (0, len(self._chunks) - 1):
+            self._require_same_as_first_run(chunk, leaves)
+        return [
+            leaf if isinstance(leaf, Tensor) and (axis is not None or rows.start == 0) else None
+            for leaf, axis in zip(leaves, self.recipe.axes, strict=True)
+        ]
+
+    def _note(self, outputs: Any, leaves: list[Any], inputs: Tensors, first_node: int) -> None:
+        self.last_node = engine.nodes_made()
+        shared = [
+            leaf.detach() if isinstance(leaf, Tensor) else leaf if is_plain(leaf) else ...
+            for leaf in (
+                ... if a is not None else x for x, a in zip(leaves, self.recipe.axes, strict=True)
+            )
+        ]
+        if self._example is not None:
+            if not all(map(_equal, shared, flatten(self._example))):
+                raise self._refuse()
+            return
+        self._example = unflatten(outputs, iter(shared))
+        roots = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
+        known = set(map(id, itertools.chain(inputs, self._leaves)))
+        for node in engine.nodes_of(roots):
+            if hasattr(node, "variable"):
+                if id(node.variable) not in known and self._splitter.peers.size == 1:
+                    self._leaves.append(node.variable)
+            elif engine.number_of(node) < first_node:  # A result from outside, by a back door.
+                raise self._refuse()
+
+    def _require_same_as_first_run(self, chunk: int, leaves: list[Any]) -> None:
+        root = next((x for x in leaves if isinstance(x, Tensor) and x.requires_grad), None)
+        if root is None:
+            return
+        mark = fold(root.detach())
+        if (first := self._marks.setdefault(chunk, mark)) is not mark:
+            rounding = 1e-3 if root.dtype in (torch.float32, torch.float64) else 3e-2
+            if (mark - first).norm() > rounding * first.norm():
+                raise self._refuse()
+
+    @contextlib.contextmanager
+    def _replaying(self) -> Iterator[None]:
+        assert self._before is not None
+        splitter = self._splitter
+        self._is_replaying = splitter.is_in_chunk = True
+        with (
+            splitter.interceptor.paused(),
+            self._before.revisited(),
+            self._settings.revisited(),
+            engine.own_saved_tensors(),
+        ):
+            yield
+        splitter.is_in_chunk, splitter.space.running = False, splitter.samples
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return torch.equal(first, second)
+    return type(first) is type(second) and bool(first == second)
+
+
+class _Settings:
+    """What a loss may switch around one call, and has switched back by the time of backward."""
+
+    def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
+        self._modules, self._device = modules, device
+        self._states = self._read()
+        kind = device.type
+        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    def autocast(self) -> Context:
+        is_off = not (self._autocast[2] or torch.is_autocast_enabled(self._device.type))
+        return contextlib.nullcontext() if is_off else torch.autocast(*self._autocast)
+
+    @contextlib.contextmanager
+    def revisited(self) -> Iterator[None]:
+        now = self._read()
+        try:
+            self._write(self._states)
+            yield
+        finally:
+            self._write(now)
+
+    def _read(self) -> list[tuple[bool, dict[str, Any], list[bool]]]:
+        return [
+            (
+                m.training,
+                dict(m._parameters),
+                [p is not None and p.requires_grad for p in m._parameters.values()],
+            )
+            for m in self._modules
+        ]
+
+    def _write(self, states: list[tuple[bool, dict[str, Any], list[bool]]]) -> None:
+        for module, (training, parameters, trained) in zip(self._modules, states, strict=True):
+            vars(module)["training"] = training
+            module._parameters.update(parameters)
+            for parameter, is_trained in zip(parameters.values(), trained, strict=True):
+                if parameter is not None and parameter.requires_grad != is_trained:
+                    parameter.requires_grad_(is_trained)

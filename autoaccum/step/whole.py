@@ -1,0 +1,217 @@
+"""The whole-loss way: `compute_loss` runs once on the whole batch, and its module calls are cut."""
+
+import contextlib
+import enum
+import math
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autoaccum.errors import BatchDoesNotFitError
+from autoaccum.memory.oom import recognise, release_frames
+from autoaccum.memory.policy import Plan
+from autoaccum.step.attempts import Again
+from autoaccum.step.batches import Batch
+from autoaccum.step.containers import on_host
+from autoaccum.step.joining import join_batches, own_rows
+from autoaccum.step.numbers import Number
+from autoaccum.step.objective import Objective
+from autoaccum.step.recompute import repeated_blocks
+from autoaccum.step.replay import Context
+from autoaccum.step.snapshot import RandomState
+from autoaccum.step.splitter import Splitter
+from autoaccum.step.terms import Returned
+from autoaccum.step.trust import is_due
+from autoaccum.step.workspace import Piece
+
+
+class Obstacle(enum.Enum):
+    """Why a loss that should run whole does not, and the cure."""
+
+    STREAM = (
+        "A step of several batches is never there whole. Put its samples in one loader batch, "
+        "which is split as needed"
+    )
+    EVALUATION = (
+        'Several batches are never there at once. Pass `reduction="whole"` to get the mean of '
+        "their own losses"
+    )
+    SHARDED = "Under FSDP2 it cannot run on the whole batch. Use DDP"
+    MEMORY = (
+        "The inputs and outputs of its module calls do not fit on the device whole. Use a smaller "
+        "batch or more memory, or reduce the outputs inside the module"
+    )
+    LAYER = (
+        "The layer {layer} couples the samples, and does not fit with all of them at once. Use a "
+        "smaller batch or more memory"
+    )
+    SHAPES = (
+        "The ranks' batches cannot be joined, so each rank takes the loss of its own. Give them "
+        "the same fields, padded to the same sizes"
+    )
+    RANKS = (
+        "The ranks get different losses from the joined batch, so each takes the loss of its own. "
+        "Let it use torch's global random generator, and no state that differs between ranks"
+    )
+
+
+class WholeLoss:
+    """One call's attempts at this way. If it cannot be taken, `obstacle` says why."""
+
+    def __init__(self, objective: Objective, can_retry: bool) -> None:
+        self._objective, self._space, self._can_retry = objective, objective.space, can_retry
+        self.obstacle: Obstacle | None = None
+        self.weight = 1.0  # Of this rank's loss, in the mean over the ranks.
+        self.splitter: Splitter | None = None
+        self._batch: Batch | None = None
+        self._own = slice(0, 0)
+        self._is_shared = self._has_given_up = self._may_recompute = False
+        self._failures_outside = 0  # OOMs outside the chunks, which no finer cut can cure.
+
+    def prepare(self, batch: Batch | None, joins_ranks: bool = True) -> bool:
+        """Whether the ranks take this way, which they do together."""
+        space, objective = self._space, self._objective
+        self._batch, self._own = batch, slice(0, batch.samples if batch else 0)
+        self.obstacle, self.weight, self._is_shared, self.splitter = None, 1.0, False, None
+        self._load = batch.shape.units * batch.shape.size if batch else math.inf
+        # Memory may have been short for a while, so it is tried again whenever a check is due.
+        too_large = batch and self._load >= objective.too_large and not is_due(objective.steps)
+        if space.ranks.sharded:
+            self.obstacle = Obstacle.SHARDED
+        elif space.peers.vote(bool(self._has_given_up or too_large))[0]:
+            self.obstacle = Obstacle.LAYER if objective.recipes.coupling_layer else Obstacle.MEMORY
+        elif space.peers.size > 1 and joins_ranks:
+            self._join(batch)
+            return self._is_shared or objective.must_run_whole
+        return self.obstacle is None
+
+    @contextlib.contextmanager
+    def running(
+        self,
+        batch: Batch | None,
+        plan: Plan,
+        backward_pass: Callable[[list[Tensor]], Context] = contextlib.nullcontext,
+    ) -> Iterator[Piece | None]:
+        """Yields the whole batch, or None on a rank that has nothing to do."""
+        space, whole, start = self._space, self._batch, self._own.start
+        if whole is None:
+            yield None
+            return
+        cuts = (
+            [slice(start + c.start, start + c.stop) for c in batch.cut(plan.parts)] if batch else []
+        )
+        peers = space.peers if self._is_shared else None
+        splitter = Splitter(
+            space, self._objective.recipes, whole.samples, cuts, peers, backward_pass
+        )
+        self.splitter = splitter
+        self._may_recompute = not plan.recompute and self._objective.trains
+        is_unsplit = len(cuts) == 1 and not self._is_shared
+        try:
+            splitting = contextlib.nullcontext() if is_unsplit else splitter.active()
+            with self._drawing_together(splitter), splitting:
+                yield next(space.pieces(whole, Plan(1)))
+        except Exception as error:
+            if not recognise(error):
+                raise
+            self._failures_outside += not (splitter.is_in_chunk or is_unsplit)
+            if self._can_retry or self._objective.is_whole:
+                raise
+            release_frames(error)
+            self._give_up()
+        finally:
+            splitter.backward_pass = contextlib.nullcontext  # Or the job would be in a cycle.
+        if self._has_given_up:
+            space.memory.free()
+            raise Again
+
+    def require_no_leaks(self, loss: Returned) -> None:
+        assert self.splitter is not None
+        self.splitter.require_no_leaks(
+            [loss] if isinstance(loss, Tensor) else [t.total for t in loss]
+        )
+
+    def require_same_on_all_ranks(self, loss: Number) -> None:
+        if self._is_shared:
+            values = torch.tensor(self._space.peers.gather(float(loss)), device="cpu")
+            rounding = self._objective.tolerance()
+            if not torch.allclose(values, values[0], rounding, rounding * 1e-2, equal_nan=True):
+                self._objective.differs_by_rank = True
+                raise Again
+
+    def own(self, outputs: Any) -> Any:
+        if not self._is_shared or self._batch is None:
+            return outputs
+        return own_rows(outputs, self._own, self._batch.samples) if self.samples else None
+
+    @property
+    def samples(self) -> int:
+        """This rank's own."""
+        return self._own.stop - self._own.start
+
+    def give_way(self, is_finest: bool) -> str | None:
+        """After an OOM, what to do if a finer cut is not the cure."""
+        if self.splitter is None:
+            return None
+        is_outside = not self.splitter.is_in_chunk and self._failures_outside
+        if is_outside and self._failures_outside == 1:
+            return "running the whole loss again"
+        can_recompute = self._may_recompute and repeated_blocks(self._space.model)
+        if not is_outside and (not is_finest or can_recompute or self._objective.is_whole):
+            return None
+        if self._objective.is_whole:
+            raise BatchDoesNotFitError(
+                f'With `reduction="whole"`, the loss needs the whole batch at once. '
+                f"{Obstacle.MEMORY.value}. {self._space.memory.describe()}"
+            )
+        self._give_up()
+        return "the loss does not fit whole, so splitting it"
+
+    def _give_up(self) -> None:
+        self._has_given_up, self._objective.too_large = True, self._load
+
+    def _join(self, batch: Batch | None) -> None:
+        space, peers = self._space, self._space.peers
+        sizes = peers.gather(batch.samples if batch else 0)
+        joined = None
+        if peers.vote(bool(batch and (batch.leaves or batch.refusal)))[0]:
+            self.obstacle = Obstacle.SHAPES
+        elif self._objective.differs_by_rank:
+            self.obstacle = Obstacle.RANKS
+        else:
+            shares = peers.gather([on_host(batch.data)] if batch else [])
+            joined = join_batches(space, [space.batch(data) for share in shares for data in share])
+            if peers.vote(joined is None)[0]:
+                self.obstacle = Obstacle.SHAPES
+        if self.obstacle:
+            self.weight = sizes[peers.rank] * peers.size / sum(sizes)
+            return
+        start = sum(sizes[: peers.rank])
+        self._batch, self._own = joined, slice(start, start + sizes[peers.rank])
+        self._is_shared = True
+
+    @contextlib.contextmanager
+    def _drawing_together(self, splitter: Splitter) -> Iterator[None]:
+        """The ranks compute one loss, so it draws the same numbers on each. Their chunks do not."""
+        if not self._is_shared:
+            yield
+            return
+        seed = self._space.peers.gather(int(torch.randint(2**31, (), device="cpu")))[0]
+        splitter.own_random = RandomState(self._space.devices)
+        _seed_all(seed, self._space.devices)
+        yield
+        splitter.own_random.restore()
+
+
+def _seed_all(seed: int, devices: list[torch.device]) -> None:
+    torch.default_generator.manual_seed(seed)
+    for device in devices:
+        if device.type != "cpu":
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+    random.seed(seed)
+    np.random.seed(seed)
