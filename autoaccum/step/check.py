@@ -222,6 +222,7 @@ class _Check:
         while not self._peers.vote(bool(findings))[0]:
             failure = attempt(work, self._peers)
             space.ranks.reset()
+        comparison.release()
         self._error = next(filter(None, self._peers.gather(self._error)), None)
         if failure is not None or findings[0] is None:
             return None

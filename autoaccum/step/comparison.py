@@ -125,6 +125,12 @@ class Comparison:
             finding.suspicion = "its number of terms depends on the batch"
         return finding
 
+    def release(self) -> None:
+        """Frees its tensors now, and not when the garbage is next collected."""
+        self._leaves.clear()
+        if self.taps:
+            self.taps.release()
+
     def _compare(self, rule: Rule) -> Finding:
         self._revive = True
         with Tracker(self.objective.space.device, self.room) as meter:

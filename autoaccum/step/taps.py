@@ -35,6 +35,9 @@ class Taps(Splitter):
         self.samples = cuts[-1].stop - start
         self.cuts = [slice(cut.start - start, cut.stop - start) for cut in cuts]
 
+    def release(self) -> None:
+        self._weights.clear()
+
     def answer(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         with outside_our_modes():  # The module has had a trial, and each mode slows it down.
             return super().answer(module, args, kwargs)
