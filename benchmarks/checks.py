@@ -49,9 +49,9 @@ def masked_mean(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def tasks(run: Run) -> Iterator[Task]:
-    """Each takes some 40 ms a step on one core."""
+    """Each takes some 100 ms a step on one core."""
     samples = 8 if run.quick else 16 * run.scale
-    vocabulary, length, width, depth = (64, 8, 16, 1) if run.quick else (256, 32, 64, 2)
+    vocabulary, length, width, depth = (64, 8, 16, 1) if run.quick else (512, 32, 160, 2)
 
     images = torch.randn(2 * samples, 3, 32, 32)
     batch = {"inputs": images, "labels": torch.randint(10, (len(images),))}
@@ -72,7 +72,10 @@ def tasks(run: Run) -> Iterator[Task]:
         batch = {"input_ids": tokens, "labels": tokens.masked_fill(~mask, -100)}
         yield Task("GPT-2's own loss", model, batch, lambda model, batch: model(**batch).loss)
 
-    model, batch = Flow(width // 2).to(run.device), {"images": torch.randn(3 * samples, 1, 8, 8)}
+    model, batch = (
+        Flow(width // 10 * 4).to(run.device),
+        {"images": torch.randn(3 * samples, 1, 8, 8)},
+    )
     yield Task("flow matching", model, batch, lambda model, b: flow_loss(model, b["images"]))
 
 

@@ -10,7 +10,7 @@ import math
 
 from autoaccum.memory.oom import recognise
 from autoaccum.memory.policy import Plan, ceil_div
-from autoaccum.memory.tracker import bytes_of
+from autoaccum.memory.tracker import Tracker, bytes_of
 from autoaccum.step.attempts import Again, attempt
 from autoaccum.step.batches import Batch, cut_rows
 from autoaccum.step.comparison import Comparison, Finding
@@ -110,7 +110,8 @@ class _Check:
         self._objective, self._space = objective, objective.space
         self._batch, self._size, self._before = batch, size, before
         self._peers = self._space.peers if self._space.ranks.sharded else Solo()
-        self._finding = Finding(objective.rule)
+        self._finding, self._memory = Finding(objective.rule), objective.check_memory
+        self._elements = batch.shape.size / batch.group  # Per sample.
         self._error: str | None = None  # Of the latest comparison, unless it was an OOM.
 
     def run(self, wanted: set[Key]) -> Finding:
@@ -140,7 +141,10 @@ class _Check:
             for index, count in enumerate(counts):
                 if count >= too_many or (len(errors) > 1 and count <= few):
                     continue
-                if comparison := self._compare(self._window(count, index), by_value):
+                meter = None if self._memory.per_element else Tracker(self._space.device)
+                if comparison := self._compare(self._window(count, index), by_value, meter=meter):
+                    if meter and by_value != self._objective.trains:
+                        self._memory.per_element = meter.peak / count / self._elements
                     return comparison
                 errors += [self._error] if self._error else []
                 too_many = too_many if self._error else count
@@ -153,7 +157,9 @@ class _Check:
         room, least, samples = math.inf, 1, batch.samples
         if few and few.by_value == by_value:
             weights = bytes_of(p for p in self._space.parameters if p.requires_grad)
-            room = max(1.25 * few.bytes_per_sample * self._size + weights, _LEAST_ROOM)
+            room = max(
+                1.25 * self._memory.per_element * self._elements * self._size + weights, _LEAST_ROOM
+            )
             least = few.samples
         self._error = None
         while samples > least and not self._error:
@@ -161,7 +167,10 @@ class _Check:
                 start = self._window(samples, 0)[0].start
                 cuts = cut_rows(samples, max(2, ceil_div(samples, self._size)), 1)
                 cuts = tuple(slice(start + cut.start, start + cut.stop) for cut in cuts)
-                if self._compare(cuts, by_value, room=room):
+                load = samples * self._elements
+                meter = Tracker(self._space.device, room) if load > self._memory.fitted else None
+                if self._compare(cuts, by_value, taps=True, meter=meter):
+                    self._memory.fitted = max(self._memory.fitted, load)
                     return True
             self._finding.is_partial, samples = True, ceil_div(samples, 4)
         return False
@@ -172,7 +181,7 @@ class _Check:
         if size == 1 or 2 * size > self._batch.samples:
             return size > 1
         cuts = slice(0, size), slice(size, 2 * size)
-        return not self._compare(cuts, by_value=True, room=math.inf) and bool(self._error)
+        return not self._compare(cuts, by_value=True, taps=True) and bool(self._error)
 
     def _other_samples(self, few: Comparison, wanted: set[Key]) -> None:
         """Looks for terms that have had nothing to count, and tries other random draws."""
@@ -197,15 +206,27 @@ class _Check:
         return slice(start, middle), slice(middle, start + count)
 
     def _compare(
-        self, cuts: tuple[slice, ...], by_value: bool, level: float = 0.5, room: float | None = None
+        self,
+        cuts: tuple[slice, ...],
+        by_value: bool,
+        level: float = 0.5,
+        taps: bool = False,
+        meter: Tracker | None = None,
     ) -> Comparison | None:
-        """None if it fails. With `room`, it goes through stand-ins."""
-        space, objective = self._space, self._objective
-        taps = Taps(space, objective.recipes, level) if room else None
+        """None if it fails."""
+        space, objective, self._error = self._space, self._objective, None
+        stand_ins = Taps(space, objective.recipes, level) if taps else None
         comparison = Comparison(
-            objective, self._batch, cuts, self._before, self._peers, level, taps, by_value
+            objective,
+            self._batch,
+            cuts,
+            self._before,
+            self._peers,
+            level,
+            stand_ins,
+            by_value,
+            meter,
         )
-        comparison.room, self._error = room or math.inf, None
         findings: list[Finding | None] = []
 
         def work() -> None:

@@ -88,8 +88,7 @@ class Comparison:
     level: float = 0.5
     taps: Taps | None = None
     by_value: bool = False
-    room: float = math.inf  # For the whole run's forward pass.
-    bytes_per_sample: float = 0.0  # Of a forward pass.
+    meter: Tracker | None = None  # For the whole run's forward pass.
     is_declared: bool = False
     draws: bool = False  # Whether the loss uses random numbers that are not switched off.
 
@@ -133,9 +132,8 @@ class Comparison:
 
     def _compare(self, rule: Rule) -> Finding:
         self._revive = True
-        with Tracker(self.objective.space.device, self.room) as meter:
+        with self.meter or _NOTHING:
             whole = self._forward(self.cuts, restore=True)
-        self.bytes_per_sample = meter.peak / whole.samples
         self.draws = self._random.has_moved()
         self._revive, figures = whole.watcher.has_revived, self._figures(whole, rule)
         constants: list[float | None] = []
@@ -224,12 +222,12 @@ class Comparison:
                 finding.rule.roles.update(dict.fromkeys(keys, Role("samples")))
 
     @contextlib.contextmanager
-    def _calm(self, cuts: Sequence[slice], jitter: bool = False) -> Iterator[Watcher]:
+    def _calm(self, cuts: Sequence[slice], jitter: bool, is_forward: bool) -> Iterator[Watcher]:
         """Surrounds backward passes too, in which a `checkpoint` runs its forward pass again."""
         noise = Jitter(coarse=not self.taps) if jitter else None
         with contextlib.ExitStack() as stack:
             if self.taps:
-                self.taps.cover(cuts, noise)
+                self.taps.cover(cuts, noise, is_forward)
             stack.enter_context(self.taps.active() if self.taps else _NOTHING)
             watcher = stack.enter_context(Watcher(self._revive))
             if noise:
@@ -245,7 +243,7 @@ class Comparison:
         self._rewind()
         self._random.restore()
         piece = self.objective.space.piece(self.batch, slice(cuts[0].start, cuts[-1].stop))
-        with self._calm(cuts, jitter) as watcher:
+        with self._calm(cuts, jitter, is_forward=True) as watcher:
             loss, outputs = self.objective.call(piece)
         torch.clear_autocast_cache()
         if not isinstance(loss, Tensor):
@@ -310,7 +308,7 @@ class Comparison:
             self._leaves[id(leaf)] = leaf, self._leaves.get(id(leaf), (leaf, 0))[1] + 1
         # Under FSDP2, and with a re-entrant `checkpoint`, gradients go where the graph does not.
         leaves += [p for p in self.objective.space.parameters if p.requires_grad]
-        with self._calm(run.cuts, jitter):
+        with self._calm(run.cuts, jitter, is_forward=False):
             return {
                 group: sketch_gradient(own, leaves, retain_graph=index < len(seeds))
                 for index, (group, own) in enumerate(seeds.items(), 1)

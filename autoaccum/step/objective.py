@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoaccum.step import terms
+from autoaccum.step import engine, terms
 from autoaccum.step.attempts import Again
 from autoaccum.step.containers import detached, map_tensors
 from autoaccum.step.ledger import Ledger
@@ -74,6 +74,14 @@ def choose_loss(compute_loss: Any, criterion: Any) -> ComputeLoss:
     return compute_loss
 
 
+@dataclasses.dataclass
+class CheckMemory:
+    """Measuring is slow, so checks remember it. Sizes are in elements of the batch."""
+
+    per_element: float = 0.0  # The bytes of a forward pass.
+    fitted: float = 0.0  # The most that has been compared whole within a step's memory.
+
+
 class Objective:
     def __init__(
         self, space: Workspace, compute_loss: ComputeLoss, reduction: str | None, trains: bool
@@ -88,6 +96,7 @@ class Objective:
         self.rule, self.trust = Rule(None if self.is_whole else reduction), Trust()
         self.errors: dict[Key, float] = {}  # Of each term, at the latest check.
         self.steps = 0  # That were split.
+        self.check_memory = CheckMemory()
         self.recipes = Recipes(space, gradients=trains)
         self.too_large = math.inf  # The least batch, in elements, whose loss did not fit whole.
         self.sideways_rows: set[int] = set()  # Of extra outputs with their samples on another axis.
@@ -97,6 +106,7 @@ class Objective:
         doubles = any(parameter.dtype is torch.float64 for parameter in space.parameters)
         self.dtype = torch.float64 if doubles else torch.get_default_dtype()
         self.graphs: set[int] = set()  # The fingerprints of those in the current pass.
+        self.graph_size = 0  # The autograd nodes that the latest call made.
         self._several_terms = True
         self._needs_activations = self._needs_graph = False
         self.scalars = Scalars(space.model)
@@ -116,12 +126,13 @@ class Objective:
         return Ledger()
 
     def call(self, piece: Piece) -> tuple[Returned, Any]:
-        space = self.space
+        space, nodes = self.space, engine.nodes_made()
         if space.autocast_dtype is None:
             loss = self.compute_loss(space.model, piece.data)
         else:
             with space.autocast():
                 loss = self.compute_loss(space.model, piece.data)
+        self.graph_size = engine.nodes_made() - nodes
         if type(loss) is Tensor and not loss.ndim:
             self.dtype = loss.dtype
             return loss, None

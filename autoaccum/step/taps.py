@@ -5,19 +5,62 @@ inputs, so its own gradient changes with the inputs of a row as well as with its
 """
 
 import contextlib
+import dataclasses
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from autoaccum.step.calls import is_plain
 from autoaccum.step.calm import Calm
 from autoaccum.step.modes import outside_our_modes
-from autoaccum.step.replay import Tensors
+from autoaccum.step.replay import Cut, Joined, Tensors
 from autoaccum.step.rowwise import Recipes
 from autoaccum.step.sketch import WIDTH, Jitter, fold
 from autoaccum.step.splitter import SplitCall, Splitter
 from autoaccum.step.workspace import Workspace
+
+
+class _Answer:
+    def __init__(self, split: SplitCall, cuts: list[Cut | None], joined: Joined) -> None:
+        self._module, self._kind = weakref.ref(split.call.module), _kind_of(split)
+        self._inputs, self._cuts = [tensor.detach() for tensor in split.inputs], cuts
+        outputs = [None if output is None else output.detach() for output in joined.tensors]
+        self._joined, self._versions = joined._replace(tensors=outputs), _versions(outputs)
+
+    def for_chunk(self, chunk: int, split: SplitCall) -> Joined | None:
+        outputs, cuts, differentiable = self._joined
+        if (
+            self._module() is not split.call.module
+            or self._kind != _kind_of(split)
+            or self._versions != _versions(outputs)
+            or any(cut and chunk >= len(cut.chunks) for cut in self._cuts)
+            or not all(map(torch.equal, _chunk(self._inputs, self._cuts, chunk), split.inputs))
+        ):
+            return None
+        rows = _chunk(outputs, cuts, chunk)
+        return Joined([None if t is None else t.clone() for t in rows], cuts, differentiable)
+
+
+def _kind_of(split: SplitCall) -> Any:
+    leaves = split.call.leaves
+    others = [
+        leaf if is_plain(leaf) else object() for leaf in leaves if not isinstance(leaf, Tensor)
+    ]
+    return split.call.kind(), others, [(t.device, t.dtype, t.layout) for t in split.inputs]
+
+
+def _versions(tensors: Tensors) -> list[int]:
+    return [tensor._version for tensor in tensors if tensor is not None]
+
+
+def _chunk(tensors: Tensors, cuts: list[Cut | None], chunk: int) -> Tensors:
+    return [
+        tensor[(slice(None),) * cut.axis + (cut.chunks[chunk],)] if cut else tensor
+        for tensor, cut in zip(tensors, cuts, strict=True)
+    ]
 
 
 class Taps(Splitter):
@@ -27,16 +70,25 @@ class Taps(Splitter):
         self._jitter: Jitter | None = None
         self._weights: dict[tuple[type, int], nn.Parameter] = {}
         self._generator = torch.Generator().manual_seed(0)
+        self._whole: Sequence[slice] = ()
+        self._part: int | None = None  # Which of the whole run's chunks this run is.
+        self._answers: list[_Answer] = []  # Of the whole run, in order.
+        self._answered = 0
         self.calls: set[Hashable] = set()  # The modules of the latest run, and their rows' shapes.
 
-    def cover(self, cuts: Sequence[slice], jitter: Jitter | None) -> None:
+    def cover(self, cuts: Sequence[slice], jitter: Jitter | None, is_forward: bool) -> None:
         """Prepares for a run on these samples."""
         start, self._jitter = cuts[0].start, jitter
+        self._whole, self._answered = self._whole or cuts, 0
+        self._part = self._whole.index(cuts[0]) if len(cuts) == 1 else None
+        if len(cuts) > 1 and is_forward:
+            self._answers.clear()
         self.samples = cuts[-1].stop - start
         self.cuts = [slice(cut.start - start, cut.stop - start) for cut in cuts]
 
     def release(self) -> None:
         self._weights.clear()
+        self._answers.clear()
 
     def answer(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         with outside_our_modes():  # The module has had a trial, and each mode slows it down.
@@ -48,7 +100,7 @@ class Taps(Splitter):
             yield
 
     def apply(self, split: SplitCall) -> Tensors:
-        call, joined = split.call, split.chunked().forward(split.inputs)
+        call, joined = split.call, self._from_whole_run(split) or self._forward(split)
         inputs = [leaf for i in split.recipe.cut if isinstance(leaf := call.leaves[i], Tensor)]
         self.calls.add((type(call.module), *(leaf.shape[1:] for leaf in inputs)))
         if not any(joined.differentiable):
@@ -65,6 +117,30 @@ class Taps(Splitter):
                 else output
                 for index, output in enumerate(joined.tensors)
             ]
+
+    def _forward(self, split: SplitCall) -> Joined:
+        function = split.chunked()
+
+        def run(chunk: int, inputs: Tensors) -> Tensors:
+            # The first chunk shows which outputs have a gradient.
+            with (
+                torch.no_grad()
+                if chunk and not function.differentiates
+                else contextlib.nullcontext()
+            ):
+                return function.run(chunk, inputs)
+
+        joined = dataclasses.replace(function, run=run).forward(split.inputs)
+        if self._part is None:
+            self._answers.append(_Answer(split, function.cuts, joined))
+        return joined
+
+    def _from_whole_run(self, split: SplitCall) -> Joined | None:
+        """A part's call is usually one of the whole's chunks, which need not be run again."""
+        index, self._answered = self._answered, self._answered + 1
+        if self._part is None or index >= len(self._answers):
+            return None
+        return self._answers[index].for_chunk(self._part, split)
 
     def _tapped(self, output: Tensor, axis: int | None, features: Tensor, key: Any) -> Tensor:
         dtype = torch.float64 if output.dtype is torch.float64 else torch.float32

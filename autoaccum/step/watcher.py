@@ -58,6 +58,8 @@ class Watcher(Recorder):
         if self._revive and name in _PRODUCTS and len(args) == 2:
             args = self._revived(*args)
         result = super().__torch_function__(func, types, args, kwargs)
+        if not (self._pooled or name in _RANKINGS or _is_scalar(result)):
+            return result
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
         if (
             name in _RANKINGS
