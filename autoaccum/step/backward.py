@@ -39,7 +39,6 @@ class Training(Scoring):
         self._placement = Placement(self.space, reserve)
         self.gradients = Gradients((), self._placement)
         self._scaler = scaler
-        self._explored: set[int] = set()
         self._outputs = DeviceOutputs(self.space.memory, objective.offloads_outputs)
         self._is_split, self._parts = True, 0
         self._is_short = self._ran_out = self._can_go_finer = False
@@ -60,7 +59,6 @@ class Training(Scoring):
 
     def start(self, batch: Batch | None, plan: Plan, is_first: bool) -> None:
         super().start(batch, plan, is_first)
-        self._explored.clear()
         self._is_split = plan.parts > 1 or self.joins
         self._is_short = self.planner.is_short_of_memory or self._ran_out
         # The finest split is run just as a plain loop would run it.
@@ -119,14 +117,9 @@ class Training(Scoring):
         are adopted first."""
         roots = [loss] if isinstance(loss, Tensor) else [term.total for term in loss]
         roots = [root for root in roots if root.requires_grad]
-        # Walking takes time, so within one attempt a graph's size stands for the graph.
-        if self.objective.graph_size in self._explored:
-            return roots
-        self._explored.add(self.objective.graph_size)
-        nodes = engine.nodes_of(roots)
-        self.gradients.adopt([*engine.leaves_in(nodes), *(root for root in roots if root.is_leaf)])
-        if self._is_split:
-            self.objective.graphs.add(engine.fingerprint(nodes))
+        self.gradients.adopt(
+            self.objective.explore(roots) + [root for root in roots if root.is_leaf]
+        )
         return roots
 
     def push(self, seeds: list[tuple[Any, Number]], retain_graph: bool = False) -> None:

@@ -23,6 +23,7 @@ _FILLS = (Tensor.normal_, Tensor.exponential_)
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _CHANGED = {
     *(*_DROPOUTS, *_NOISES, *_FILLS, *_RECURRENT, Tensor.uniform_, torch.randint, torch.normal),
+    *(torch.randint_like, functional.gumbel_softmax),
     *(torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_, torch.multinomial, Tensor.multinomial),
     *(functional.scaled_dot_product_attention, functional.multi_head_attention_forward),
     functional.batch_norm,
@@ -59,6 +60,17 @@ def _in_layer() -> bool:
     return bool(frame) and isinstance(frame.f_locals.get("self"), _BatchNorm)
 
 
+def _whole_number(func: Any, args: list[Any], kwargs: dict[str, Any], level: float) -> Tensor:
+    kwargs.pop("generator", None)
+    if func is torch.randint:
+        fill, shape = torch.full, kwargs.pop("size") if "size" in kwargs else args.pop()
+    else:
+        fill, shape = torch.full_like, args.pop(0)  # type: ignore[assignment]
+    bounds = [*args, *(kwargs.pop(name) for name in ("low", "high") if name in kwargs)]
+    low, high = bounds if len(bounds) == 2 else (0, bounds[0])
+    return fill(shape, low + int(level * (high - low)), **kwargs)
+
+
 def _without_chance(func: Any, args: Any, kwargs: dict[str, Any], level: float) -> Any:
     if func in _DROPOUTS:
         return args[0]
@@ -70,13 +82,18 @@ def _without_chance(func: Any, args: Any, kwargs: dict[str, Any], level: float) 
     if func is Tensor.uniform_ and not kwargs.keys() - {"generator"}:
         low, high = (args[1] if args[1:] else 0), (args[2] if args[2:] else 1)
         return args[0].fill_(low + level * (high - low))
-    if func is torch.randint and (len(args) > 1 or "size" in kwargs) and args:
+    if func in (torch.randint, torch.randint_like):
+        return _whole_number(func, list(args), kwargs, level)
+    if func is torch.normal:
         kwargs.pop("generator", None)
-        *bounds, size = (*args, kwargs.pop("size")) if "size" in kwargs else args
-        low, high = bounds if len(bounds) == 2 else (0, bounds[0])
-        return torch.full(size, low + int(level * (high - low)), **kwargs)
-    if func is torch.normal and len(args) == 2:
-        return (args[0] + level * args[1]).detach()
+        named = [kwargs.pop(name) for name in ("mean", "std", "size") if name in kwargs]
+        mean, std, *size = [*args, *named, *[1.0] * (len(args) + len(named) == 1)]
+        value = mean + level * std
+        return torch.full(size[0], float(value), **kwargs) if size else value.detach()
+    if func is functional.gumbel_softmax:
+        soft = (args[0] / kwargs["tau"]).softmax(kwargs["dim"])
+        hard = (soft == soft.amax(kwargs["dim"], keepdim=True)).to(soft.dtype)
+        return hard - soft.detach() + soft if kwargs["hard"] else soft
     if func in (torch.bernoulli, Tensor.bernoulli) and len(args) == 1:
         return (args[0] > level).to(args[0].dtype)
     if func in (torch.multinomial, Tensor.multinomial) and args[1:2] == (1,):

@@ -146,7 +146,7 @@ class Comparison:
         expected = self._measure_whole(whole, rule, groups)
         value, watcher, dtypes = whole.loss.item(), whole.watcher, set(whole.watcher.dtypes)
         calls = set(self.taps.calls) if self.taps else set()
-        watcher.values.clear()
+        watcher.keep_spreads_into(whole.loss)
         shapes = whole.shapes
         del whole
 
@@ -160,7 +160,7 @@ class Comparison:
         rule = dataclasses.replace(rule, roles=roles.propose(figures, in_parts, rule.roles))
         ledger, found = self._add_up(parts, rule)
         finding = Finding(rule, seen={key for key in figures if figures[key].is_active})
-        finding.suspicion = _scaled_by_batch(figures, in_parts, rule)
+        scaled = _scaled_by_batch(figures, in_parts, rule)
         spreads = watcher.spreads_beyond([part.watcher for part in parts])
         shares = [
             self._measure(part, own, ledger, groups) for part, own in zip(parts, found, strict=True)
@@ -176,6 +176,7 @@ class Comparison:
             agreement = self._agreement(expected, group, own, dtypes, noisy)
             keys = [key for key in ledger.totals if groups.get(key, _MOST_PASSES) == group]
             self._judge(finding, agreement, keys, in_parts)
+        finding.doubt = finding.doubt or scaled
         if spreads:
             pooled = "it ranks or scales its samples by a figure of the whole batch"
             finding.suspicion = pooled
@@ -218,7 +219,7 @@ class Comparison:
                 return
             cause = "couple the samples" + " or to draw random numbers for them" * self.draws
             finding.doubt = finding.doubt or f"{text}, so it seems to {cause}"
-            if not finding.rule.reduction:
+            if not (finding.rule.reduction or self.draws):
                 finding.rule.roles.update(dict.fromkeys(keys, Role("samples")))
 
     @contextlib.contextmanager

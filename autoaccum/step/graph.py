@@ -301,6 +301,8 @@ def _is_real_tensor(other: Any) -> bool:
     """False for a Python number, which autograd saves as a tensor that gives way in promotion."""
     if not isinstance(other, Tensor):
         return False
+    if other.dtype not in (torch.float64, torch.int64, torch.bool):
+        return True
     weak = torch.float16 if other.is_floating_point() else torch.int8
     return other.dtype == torch.result_type(other, torch.empty((), dtype=weak, device="meta"))
 

@@ -21,6 +21,7 @@ class Ledger:
     constant: float = 0.0  # Once for each sample.
     offsets: dict[Key, float] = field(default_factory=dict)
     penalties: set[Key] = field(default_factory=set)
+    divisors: set[tuple[Key, int]] = field(default_factory=set)  # The tensors among each term's.
     graphs: set[int] = field(default_factory=set)  # The micro-batches' fingerprints.
     totals: dict[Key, Number] = field(default_factory=dict)
     counts: dict[Key, Number | None] = field(default_factory=dict)
@@ -47,6 +48,7 @@ class Ledger:
             self.doubt = self.doubt or term.doubt
             self.unsure, self.untested = self.unsure + term.unsure, self.untested + term.untested
             self.constant += term.constant * samples
+            self.divisors.add((term.key, term.divisors))
             if term.is_penalty:
                 self.penalties.add(term.key)
             if term.divided:
@@ -66,6 +68,7 @@ class Ledger:
         self.constant += other.constant
         self.offsets |= other.offsets
         self.penalties |= other.penalties
+        self.divisors |= other.divisors
         self.graphs |= other.graphs
         self.signatures |= other.signatures
         self.rows += other.rows
@@ -94,6 +97,9 @@ class Ledger:
         if self.lengths.get(key, math.inf) < math.inf:
             return float(self.samples)
         return where(count == 0, 0.0, count + self.offsets[key]) if key in self.offsets else count
+
+    def has_counted(self, key: Key) -> bool:
+        return bool(self.totals[key]) and self.counts[key] != 0
 
     def loss(self) -> Number:
         shares = [ratio(total, self.divisor(key)) for key, total in self.totals.items()]

@@ -105,7 +105,7 @@ class Objective:
         # The loss's, once it has been seen. A rank without data never sees it.
         doubles = any(parameter.dtype is torch.float64 for parameter in space.parameters)
         self.dtype = torch.float64 if doubles else torch.get_default_dtype()
-        self.graphs: set[int] = set()  # The fingerprints of those in the current pass.
+        self.graphs: dict[int, int] = {}  # The fingerprints of the current attempt's, by size.
         self.graph_size = 0  # The autograd nodes that the latest call made.
         self._several_terms = True
         self._needs_activations = self._needs_graph = False
@@ -139,6 +139,15 @@ class Objective:
         loss, outputs = terms.unpack(loss)
         self.dtype = (loss if isinstance(loss, Tensor) else loss[0].total).dtype
         return loss, None if outputs is None else detached(outputs)
+
+    def explore(self, roots: list[Tensor]) -> list[Tensor]:
+        """Notes the latest call's graph and gives its leaves. Walking it takes time, so within one
+        attempt a graph's size stands for the graph."""
+        if self.graph_size in self.graphs:
+            return []
+        nodes = engine.nodes_of(roots)
+        self.graphs[self.graph_size] = engine.fingerprint(nodes)
+        return engine.leaves_in(nodes)
 
     def valued_terms(self, piece: Piece) -> tuple[Returned, list[Term], Any]:
         """Like `call` and `terms.read`, with each term's own value. That costs time if needed."""
@@ -202,6 +211,7 @@ class Objective:
         rule, trust = self.rule, vars(self.trust)
         checked = {
             "steps": self.steps,
+            "obstacles": (self.too_large, self.breaks_in_parts, self.differs_by_rank),
             "reading": (rule.reduction, rule.opened, rule.constant),
             "roles": {key: role._asdict() for key, role in rule.roles.items()},
             "trust": {k: sorted(v) if isinstance(v, frozenset) else v for k, v in trust.items()},
@@ -214,10 +224,12 @@ class Objective:
         self.counts_first = state["counts_first"]
         if (checked := state.get("checked")) and not self.is_declared:
             self.steps = checked["steps"]
+            self.too_large, self.breaks_in_parts, self.differs_by_rank = checked["obstacles"]
             reduction, opened, constant = checked["reading"]
             roles = {key: Role(**role) for key, role in checked["roles"].items()}
             self.rule = Rule(reduction, opened, roles, constant)
             trust: Any = {
                 k: frozenset(v) if isinstance(v, list) else v for k, v in checked["trust"].items()
             }
-            self.trust = Trust(**trust)
+            # The loss may have been mended since, so a doubt has to be proved again.
+            self.trust = Trust(suspicion=trust["doubt"]) if trust["doubt"] else Trust(**trust)

@@ -63,7 +63,11 @@ def _figures(
     term: Reduction, if_counting: Number | None, samples: int, watcher: Watcher
 ) -> Figures:
     def sources(tensors: Iterable[Tensor]) -> list[int]:
-        return [found.source for tensor in tensors if (found := watcher.pooled(tensor))]
+        return [
+            found.source
+            for tensor in tensors
+            if (found := watcher.pooled(tensor)) and not found.is_flag
+        ]
 
     selected = nonzero = float(term.count)
     if term.kind in (Kind.MEAN, Kind.SUM) and (mask := graph.mask_of(term)) is not None:

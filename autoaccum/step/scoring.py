@@ -66,7 +66,7 @@ class Scoring(Job):
             self._choose_way(batch, before)
             if not self.runs_whole and self.vetting.check_if_due(batch, plan, before):
                 self._choose_way(batch, before)
-        self.objective.graphs = set()
+        self.objective.graphs = {}
 
     def start(self, batch: Batch | None, plan: Plan, is_first: bool) -> None:
         super().start(batch, plan, is_first)
@@ -79,7 +79,7 @@ class Scoring(Job):
             return
         if not self._is_stream or objective.is_whole:
             self.runs_whole = self.whole.prepare(batch)
-        elif self._may_be_one and not self.ledger.pieces:
+        elif self._may_be_one:
             self.vetting = Vetting(objective)  # What it has found is not rolled back.
             raise MayBeOneBatch(batch, before.random)
         elif objective.trust.doubt and self.space.peers.vote(objective.breaks_in_parts)[0]:
@@ -105,7 +105,7 @@ class Scoring(Job):
 
     def over_ranks(self, ledger: Ledger) -> Ledger:
         """Closes a pass over a batch: what all ranks have added up."""
-        total, ledger.graphs = ledger, self.objective.graphs
+        total, ledger.graphs = ledger, set(self.objective.graphs.values())
         if self.space.peers.size > 1:
             ledger.read_from_device()
             total = Ledger()
@@ -143,6 +143,7 @@ class Scoring(Job):
     def keep(self) -> None:
         if self.pending.pieces and not self.runs_whole:
             self.objective.note(self.pending)
+        self._may_be_one = False
         if self._is_stream:
             self.vetting.next_batch(self._batch, self.pending.samples)
         self.ledger = self._total
@@ -261,6 +262,8 @@ class Evaluation(Scoring):
             loss, found, outputs = self.objective.valued_terms(piece)
         if self.runs_whole:
             self.whole.require_no_leaks(loss)
+        elif isinstance(loss, Tensor):
+            self.objective.explore([loss])
         if self._on_outputs and outputs is None:
             if len(heard) != 1:
                 raise ValueError(

@@ -1,7 +1,7 @@
 """Turns what `compute_loss` returned into terms that can be added up over micro-batches."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,6 +47,7 @@ class Term:
     weight: float | None = None  # A factor that is taken to be the same in every micro-batch.
     offset: float = 0.0  # What each count has beyond what it counts, and the whole batch's once.
     constant: float = 0.0  # Added to the loss beside all terms. The first of them carries it.
+    divisors: int = 0  # How many tensors it is divided by.
     is_penalty: bool = False  # Of the parameters alone, so that any weights that add up to 1 do.
     doubt: str | None = None
     by_length: bool = False  # Whether the count is `len(batch)`.
@@ -75,6 +76,15 @@ class Rule:
     opened: bool | None = None  # As for `graph.reductions`.
     roles: dict[Key, Role] = field(default_factory=dict)
     constant: float = 0.0  # The numbers that it adds, as in `1 - similarity.mean()`.
+
+    def reads_otherwise(self, other: "Rule", keys: Iterable[Key]) -> bool:
+        """Whether a graph that `other` was right for may now be read wrongly."""
+
+        def gist(rule: Rule) -> Any:
+            roles = [rule.roles.get(key, Role("none"))[:3] for key in keys]
+            return rule.reduction, rule.opened, rule.constant, roles
+
+        return gist(self) != gist(other)
 
 
 def unpack(result: Any) -> tuple[Returned, Any]:
@@ -160,6 +170,7 @@ def read(loss: Returned, samples: int, rule: Rule, values: Mapping[Any, Number])
     terms: dict[Key, Term] = {}
     for key, reduction in pairs:
         term = _term(key, reduction, samples, rule)
+        term.divisors = len(reduction.divisors)
         if len(pairs) > 1 and isinstance(term.count, float) and not term.is_penalty:
             whole_rows = not term.by_length and term.count % samples == 0
             term.covers_all = whole_rows and not graph.follows_a_selection(reduction)

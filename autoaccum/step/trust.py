@@ -62,16 +62,14 @@ class Trust:
         if self.is_exhausted or (not keys and is_zero(ledger.untested)):
             return set()
         ledger.read_from_device()
-        return (
-            set(ledger.totals) if ledger.untested else {key for key in keys if ledger.totals[key]}
-        )
+        return set(ledger.totals) if ledger.untested else set(filter(ledger.has_counted, keys))
 
 
 def _structures(ledger: Ledger) -> set[int]:
     idle = frozenset(key for key, weight in ledger.weights.items() if not weight)
-    return {_structure(signature, idle) for signature in ledger.signatures}
+    return {_structure(part, idle) for part in (*ledger.signatures, *ledger.divisors)}
 
 
-@functools.lru_cache(maxsize=64)
-def _structure(signature: tuple[Key, ...], idle: frozenset[Key]) -> int:
-    return zlib.crc32(repr((signature, sorted(idle))).encode())
+@functools.lru_cache(maxsize=1024)
+def _structure(part: tuple[object, ...], idle: frozenset[Key]) -> int:
+    return zlib.crc32(repr((part, sorted(idle))).encode())

@@ -24,7 +24,7 @@ class Vetting:
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
         self._earlier = objective.rule, objective.trust, objective.steps
-        self._is_due = self._is_scheduled = False
+        self._is_due = self._is_scheduled = self._is_for_news = False
         self._parts = 0  # At the latest check.
         self._wanted: set[Key] = set()
         self._samples = self._checked = 0  # Of the call so far, and of those at the latest check.
@@ -50,6 +50,10 @@ class Vetting:
         self._is_due, self._parts = False, plan.parts
         self.finding = finding = check(objective, batch, plan, before, self._wanted, self._small)
         logger.debug("The check at split step %d found: %s", objective.steps, finding)
+        if self._is_for_news:  # What was confirmed under these names may have been other terms.
+            trust = replace(trust, confirmed=trust.confirmed.difference(finding.errors))
+        if finding.rule.reads_otherwise(objective.rule, objective.trust.confirmed):
+            trust = replace(trust, graphs=frozenset(), structures=frozenset())
         objective.rule, objective.errors = finding.rule, finding.errors
         if finding.doubt and objective.steps > 1:
             objective.recipes.forget()
@@ -58,7 +62,7 @@ class Vetting:
             doubt=finding.doubt,
             suspicion=trust.suspicion or finding.suspicion,
             confirmed=trust.confirmed | finding.confirmed,
-            rechecks=trust.rechecks if finding.confirmed <= trust.confirmed else 0,
+            rechecks=trust.rechecks if finding.confirmed <= objective.trust.confirmed else 0,
         )
         return True
 
@@ -69,6 +73,7 @@ class Vetting:
             return
         is_new, unconfirmed = trust.is_new(ledger, objective.steps), trust.unconfirmed(ledger)
         if finding is None and (is_new or unconfirmed):
+            self._is_for_news = is_new
             self._ask_for_check(unconfirmed)
         if doubt := ledger.find_doubt():
             objective.trust = replace(trust, doubt=doubt)
@@ -76,7 +81,7 @@ class Vetting:
         if finding is None:
             return
         unmet = unconfirmed - finding.seen - trust.confirmed if finding.errors else set()
-        unseen = {key for key in unmet if ledger.totals[key]}
+        unseen = set(filter(ledger.has_counted, unmet))
         if not unseen <= self._wanted:
             self._ask_for_check(unseen)
         trust = trust.having_met(ledger)
@@ -97,7 +102,7 @@ class Vetting:
                 self._small.append(self._objective.space.batch(on_host(batch.data)))
         else:
             self._small = []
-        self.finding, self._wanted = None, set()
+        self.finding, self._wanted, self._is_for_news = None, set(), False
 
     def roll_back(self) -> None:
         """A batch that raises proves nothing about the loss."""

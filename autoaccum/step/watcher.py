@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from autoaccum.step import engine
+from autoaccum.step.containers import tensors_in
 from autoaccum.step.recording import Recorder
 
 _PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__"}
@@ -21,7 +24,14 @@ class Pooled(NamedTuple):
     scalar: Tensor  # Kept, so that its address is not used again.
     source: int  # How many elements it was drawn from.
     if_counting: Tensor | None  # What it would be if they added up to 0, 1 and 2.
-    has_gradient: bool
+    has_gradient: bool  # Or had one, before it was detached.
+
+    @property
+    def is_flag(self) -> bool:
+        """Whether it only tells if there is anything to count."""
+        return self.if_counting is not None and bool(
+            self.if_counting[1] == self.if_counting[2] == 1
+        )
 
 
 class Spread(NamedTuple):
@@ -41,6 +51,16 @@ class Watcher(Recorder):
         self._pooled: dict[int, Pooled] = {}
         self.has_revived = self.counts_in_python = False
         self._spreads: set[Spread] = set()
+        # What the spreads have reached: tensors without a gradient, and from those, the graph.
+        self._touched: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._entries: dict[Any, set[Spread]] = {}
+
+    def keep_spreads_into(self, loss: Tensor) -> None:
+        """Forgets those that only reach a logged figure, and lets go of the graph."""
+        nodes = engine.nodes_of([loss]) if self._entries else []
+        self._spreads = {spread for node in nodes for spread in self._entries.get(node, ())}
+        self._entries.clear()
+        self.values.clear()
 
     def spreads_beyond(self, parts: list["Watcher"]) -> list[Spread]:
         """Those whose source and reach are both larger than in any part: they span the samples."""
@@ -58,25 +78,31 @@ class Watcher(Recorder):
         if self._revive and name in _PRODUCTS and len(args) == 2:
             args = self._revived(*args)
         result = super().__torch_function__(func, types, args, kwargs)
-        if not (self._pooled or name in _RANKINGS or _is_scalar(result)):
+        if not (self._pooled or self._spreads or name in _RANKINGS or _is_scalar(result)):
             return result
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        pooled = [found for tensor in tensors if (found := self.pooled(tensor))]
+        spreads = {spread for t in tensors for spread in self._touched.get(t, ())}
+        changed = args[0] if name == "__setitem__" else result
         if (
             name in _RANKINGS
             and tensors
             and tensors[0].ndim == 1
             and tensors[0].is_floating_point()
         ):
-            self._spreads.add(Spread(len(tensors[0]), len(tensors[0])))
-        pooled = [found for tensor in tensors if (found := self.pooled(tensor))]
+            spreads.add(Spread(len(tensors[0]), len(tensors[0])))
         if name in _TO_PYTHON:
             self.counts_in_python |= any(found.if_counting is not None for found in pooled)
         elif _is_scalar(result) and name != "__getitem__":
             self._note(func, args, kwargs, result, tensors, pooled)
-        elif pooled and isinstance(result, Tensor) and not name.startswith(_GUARDS):
-            self._spreads.update(
-                Spread(found.source, result.numel(), found.has_gradient) for found in pooled
-            )
+        elif isinstance(changed, Tensor) and not name.startswith(_GUARDS):
+            spreads.update(Spread(p.source, changed.numel(), p.has_gradient) for p in pooled)
+        self._spreads |= spreads
+        for tensor in tensors_in(changed) if spreads else ():
+            if tensor.grad_fn is None:
+                self._touched[tensor] = spreads
+            else:
+                self._entries.setdefault(tensor.grad_fn, set()).update(spreads)
         return result
 
     def _note(
@@ -97,10 +123,11 @@ class Watcher(Recorder):
         elif not (result.requires_grad or sizes):
             with contextlib.suppress(Exception):  # Not every function of a scalar takes a vector.
                 counting = func(*(self._if_counting(arg) for arg in args), **kwargs)
+        has_gradient = result.requires_grad or any(found.has_gradient for found in pooled)
         is_known = isinstance(counting, Tensor) and counting.shape == (3,)
         source = max([*sizes, *(found.source for found in pooled)])
         self._pooled[result.data_ptr()] = Pooled(
-            result.detach(), source, counting if is_known else None, result.requires_grad
+            result.detach(), source, counting if is_known else None, has_gradient
         )
 
     def _if_counting(self, value: Any) -> Any:
