@@ -262,7 +262,7 @@ class Comparison:
 
     def _add_up(self, runs: list[_Run], rule: Rule) -> tuple[Ledger, list[list[Term]]]:
         """Just as a real step would."""
-        ledger, rule = Ledger(), dataclasses.replace(rule, roles=dict(rule.roles))
+        ledger = Ledger()
         found = [terms.read(run.loss, run.samples, rule, run.watcher.values) for run in runs]
         for run, own in zip(runs, found, strict=True):
             ledger.add(own, run.samples)

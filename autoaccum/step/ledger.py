@@ -28,7 +28,7 @@ class Ledger:
     # The counts of each micro-batch with several terms, for `is_proportional`.
     rows: list[dict[Key, Number | None]] = field(default_factory=list)
     signatures: set[tuple[Key, ...]] = field(default_factory=set)
-    weights: dict[Key, float] = field(default_factory=dict)
+    weights: dict[Key, Number] = field(default_factory=dict)
     # Terms that count all samples, which matters if an `if` leaves them out of some micro-batches.
     lengths: dict[Key, float] = field(default_factory=dict)  # Endless if it ever counted otherwise.
     covered: set[Key] = field(default_factory=set)
@@ -82,7 +82,7 @@ class Ledger:
 
     def read_from_device(self) -> None:
         """Turns every figure into a float. The host waits for the device here."""
-        tables: list[dict] = [vars(self), self.totals, self.counts, *self.rows]
+        tables: list[dict] = [vars(self), self.totals, self.counts, self.weights, *self.rows]
         places = [
             (t, key) for t in tables for key, figure in t.items() if isinstance(figure, Tensor)
         ]
@@ -152,8 +152,11 @@ class Ledger:
         elif before is not count:
             self.doubt = "it is a mean in some micro-batches and a sum in others"
 
-    def _expect_weight(self, key: Key, weight: float) -> None:
-        if not math.isclose(self.weights.setdefault(key, weight), weight, rel_tol=1e-12):
+    def _expect_weight(self, key: Key, weight: Number) -> None:
+        first = self.weights.setdefault(key, weight)
+        if isinstance(first, Tensor) or isinstance(weight, Tensor):
+            self.untested = self.untested + (first != weight)
+        elif not math.isclose(first, weight, rel_tol=1e-12):
             self.doubt = "a term is scaled by a number that is neither constant nor a count"
 
 

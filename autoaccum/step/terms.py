@@ -44,7 +44,7 @@ class Term:
     capacity: float = 0.0  # The most that an unweighted count could have been.
     is_bounded: bool = False  # Whether the count is known to be within the capacity.
     divided: bool = False  # Whether the user's own division by the count may have been by zero.
-    weight: float | None = None  # A factor that is taken to be the same in every micro-batch.
+    weight: Number | None = None  # A factor that is taken to be the same in every micro-batch.
     offset: float = 0.0  # What each count has beyond what it counts, and the whole batch's once.
     constant: float = 0.0  # Added to the loss beside all terms. The first of them carries it.
     divisors: int = 0  # How many tensors it is divided by.
@@ -227,10 +227,11 @@ def _term(key: Key, reduction: Reduction, samples: int, rule: Rule) -> Term:
     if role is None and reduction.kind is Kind.MEAN:
         return _mean(key, reduction)
     if role is None and reduction.divisor is not None:
-        role = rule.roles[key] = _guess_role(reduction, samples)
+        role = _guess_role(reduction, samples)
     if role is None or role.kind in ("constant", "guess"):
         term = _times(key, reduction, None, reduction.slope)
         term.weight = _known(reduction.slope, inner_count(reduction) if role else 1.0)
+        term.weight = reduction.divisor if reduction.divisors else term.weight
         if role and role.kind == "guess":
             term.doubt = "it divides a sum by a number that may or may not count something"
         return term

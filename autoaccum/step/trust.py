@@ -66,7 +66,7 @@ class Trust:
 
 
 def _structures(ledger: Ledger) -> set[int]:
-    idle = frozenset(key for key, weight in ledger.weights.items() if not weight)
+    idle = frozenset(key for key, weight in ledger.weights.items() if is_zero(weight))
     return {_structure(part, idle) for part in (*ledger.signatures, *ledger.divisors)}
 
 

@@ -1,0 +1,178 @@
+"""One pass is kept only while checks confirm it, and the checks leave no trace."""
+
+import copy
+import logging
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from autoaccum import Accumulator, Auto, Loss, SplitWarning
+from tests.step.losses import LOSSES, entropy, masked, penalty, rows_of, sequences, squares
+from tests.step.test_transaction import FailOnce
+from tests.support import (
+    assert_matches,
+    cpu_only,
+    each_device,
+    gradient,
+    mlp,
+    relative_error,
+    unsplit,
+)
+
+device = each_device()
+masked_mean = LOSSES["masked mean"]
+
+
+def halves(batch):
+    middle = len(batch["x"]) // 2
+    return [rows_of(batch, 0, middle), rows_of(batch, middle, None)]
+
+
+def assert_exact(accumulator, model, loss, batch, stream=False):
+    model.zero_grad()
+    report = accumulator.backward_all(halves(batch) if stream else [batch])
+    assert_matches(report, model, unsplit(model, loss, batch))
+    return report
+
+
+@cpu_only
+def test_checks_thin_out_and_resume_on_schedule():
+    def checked_steps(accumulator, steps):
+        for step in steps:
+            calls.clear()
+            accumulator.backward(batch)
+            if len(calls) > 2:
+                yield step
+
+    def loss(model, batch):
+        calls.append(None)
+        return entropy(model, batch)
+
+    calls, batch = [], sequences(4)
+    first, second = (Accumulator(mlp(), loss, grad_accum=2) for _ in range(2))
+    assert list(checked_steps(first, range(1, 7))) == [1, 2, 3]
+    second.load_state_dict(first.state_dict())
+    assert list(checked_steps(second, range(7, 40))) == [8, 32]
+
+
+TURNS = {
+    "a count and a constant": (masked_mean, LOSSES["sum over a constant"]),
+    "a length and a plain sum": (LOSSES["sum over length"], masked),
+    "a lazy regulariser": (masked_mean, lambda m, b: squares(m, b).sum() / 100 + masked_mean(m, b)),
+    "a penalty and a sum": (
+        lambda m, b: entropy(m, b) + penalty(m),
+        lambda m, b: entropy(m, b) + masked(m, b),
+    ),
+    "a constant tensor and a count": (
+        lambda m, b: masked(m, b) / torch.tensor(32, device=b["x"].device),
+        masked_mean,
+    ),
+}
+
+
+@pytest.mark.parametrize("losses", TURNS.values(), ids=TURNS)
+def test_losses_that_take_turns_keep_their_own_weights(losses):
+    def loss(model, batch):
+        return losses[batch["turn"]](model, batch)
+
+    model = mlp()
+    accumulator = Accumulator(model, loss, grad_accum=2)
+    for turn in (0, 0, 0, 1, 0, 1, 0):
+        batch = sequences(6, empty=(0, 1)) | {"turn": turn}
+        assert not assert_exact(accumulator, model, loss, batch).whole_loss
+
+
+def test_a_figure_of_the_batch_that_is_only_logged_raises_no_doubt():
+    def loss(model, batch):
+        spread = (batch["t"] - batch["t"].mean()).pow(2).sum()
+        return masked_mean(model, batch), 1 - squares(model, batch).sum().detach() / spread
+
+    model, batch = mlp(), sequences(12)
+    report = Accumulator(model, loss, grad_accum=2).backward_all(halves(batch))
+    assert_matches(report, model, unsplit(model, masked_mean, batch))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, b: squares(m, b).mean() * b["mask"].double().mean(),
+        lambda m, b: (squares(m, b) * b["mask"] / b["mask"].double().mean()).mean(),
+        lambda m, b: squares(m, b).sum(1).topk(min(32, len(b["x"]))).values.mean(),
+    ],
+    ids=["a scaled term", "scaled samples", "a ranking"],
+)
+def test_coupling_that_the_checked_data_hide_is_still_found(loss):
+    model, batch = mlp(), sequences(12, keep=1.0)
+    assert Accumulator(model, loss, grad_accum=2).backward(batch).whole_loss
+    with pytest.warns(SplitWarning, match="figure of the whole batch"):
+        Accumulator(model, loss).backward_all(halves(batch))
+
+
+NOISES = {
+    "normal": lambda x: torch.normal(0.0, 1.0, x.shape, device=x.device),
+    "normal around": lambda x: torch.normal(x, 0.1),
+    "gumbel": lambda x: F.gumbel_softmax(x, hard=True),
+    "randint_like": lambda x: torch.randint_like(x, 9),
+    "randint": lambda x: torch.randint(low=0, high=9, size=x.shape, device=x.device),
+    "uniform": lambda x: torch.empty_like(x).uniform_(-1, 1),
+}
+
+
+def noisy(noise):
+    return lambda m, b: masked_mean(m, b | {"x": b["x"] + 1e-4 * noise(b["x"])})
+
+
+@pytest.mark.parametrize("noise", NOISES.values(), ids=NOISES)
+def test_torchs_noise_raises_no_doubt(noise):
+    model, batch = mlp(), sequences(12)
+    Accumulator(model, noisy(noise)).backward_all(halves(batch))
+    assert relative_error(gradient(model), unsplit(model, masked_mean, batch)[1]) < 1e-2
+
+
+def test_noise_that_cannot_be_switched_off_warns_in_a_stream_and_keeps_its_weights():
+    model, batch = mlp(), sequences(12, empty=range(4))
+    loss = noisy(lambda x: x.new_tensor(np.random.randn(*x.shape)))
+    with pytest.warns(SplitWarning, match="random numbers"):
+        Accumulator(model, loss).backward_all(halves(batch))
+    assert relative_error(gradient(model), unsplit(model, masked_mean, batch)[1]) < 1e-2
+
+
+@pytest.mark.parametrize("mended", [masked_mean, lambda m, b: Loss(masked(m, b), b["mask"].sum())])
+def test_a_stored_doubt_does_not_outlive_a_mended_loss(mended):
+    model, batch = mlp(), sequences(12)
+    before = Accumulator(model, lambda m, b: masked_mean(m, b).sqrt())
+    with pytest.warns(SplitWarning):
+        before.backward_all(halves(batch))
+    after = Accumulator(model, mended)
+    after.load_state_dict(before.state_dict())
+    assert_exact(after, model, masked_mean, batch, stream=True)
+
+
+def test_a_batch_that_raises_leaves_no_doubt(caplog):
+    def loss(model, batch):
+        if batch["bad"]:
+            raise KeyError("a bad batch")
+        return entropy(model, batch)
+
+    model = mlp()
+    accumulator = Accumulator(model, loss, grad_accum=2)
+    with caplog.at_level(logging.INFO, "autoaccum"), pytest.raises(KeyError):
+        accumulator.backward(sequences(8) | {"bad": True})
+    assert not assert_exact(accumulator, model, loss, sequences(8) | {"bad": False}).whole_loss
+    assert "whole batch" not in caplog.text
+
+
+@pytest.mark.parametrize("number", range(3, 400, 37))
+def test_an_oom_in_a_check_changes_no_result(number):
+    model, batch = mlp(), sequences(8)
+    expected = unsplit(copy.deepcopy(model), masked_mean, batch)
+    accumulator = Accumulator(
+        model, masked_mean, grad_accum=Auto(probe=False, max_microbatch_size=4)
+    )
+    with FailOnce(number) as failure:
+        report = accumulator.backward(batch)
+    assert failure.left < 0
+    assert_matches(report, model, expected)
+    assert not report.whole_loss
