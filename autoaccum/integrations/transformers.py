@@ -18,6 +18,11 @@ _SET_ELSEWHERE = {
     "precision": "Set `bf16` or `fp16` in the TrainingArguments",
     "scaler": "Set `fp16` in the TrainingArguments",
 }
+# Not `Loss`, which the Trainer's own evaluation cannot take.
+_HOW_TO_DECLARE = (
+    'If it is only a mean over samples, pass `accumulator_kwargs={"reduction": "mean"}`. If they '
+    'do not lie along the first dimension, put "split_batch" there.'
+)
 
 
 class AutoAccumTrainer(transformers.Trainer):
@@ -66,6 +71,7 @@ class AutoAccumTrainer(transformers.Trainer):
                 optimizers=self.optimizer,
                 **self._options,
             )
+            self._accumulator._training.how_to_declare = _HOW_TO_DECLARE
         # Counting tokens across ranks in each micro-batch would hang ranks whose splits differ.
         across_ranks = self.args.average_tokens_across_devices
         self.args.average_tokens_across_devices = False

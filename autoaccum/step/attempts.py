@@ -19,6 +19,8 @@ from autoaccum.step.workspace import Workspace
 
 logger = logging.getLogger("autoaccum")
 
+ANOTHER_WAY = "the loss does not fit whole, so splitting it"  # A way of making room.
+
 _DOUBTFUL_RETRIES = 3  # For an error that may have nothing to do with memory.
 
 
@@ -80,6 +82,8 @@ class Search:
         units = self._batch.shape.units if self._batch else 1
         if change := self._make_room(plan.parts >= units):
             self._log(change)
+            if change == ANOTHER_WAY and self._failed:  # Those plans were not at fault.
+                plan, self._failed = self._failed[0], []
             return plan
         if self._batch is None:
             raise torch.OutOfMemoryError(failure.text)  # With no batch, there is nothing to split.

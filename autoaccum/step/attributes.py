@@ -6,6 +6,7 @@ import operator
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -121,16 +122,14 @@ def _is_same(now: Any, saved: dict[Any, Any]) -> bool:
     return len(now) == len(saved) and all(map(operator.is_, now.values(), saved.values()))
 
 
-def _put_back(container: Any, saved: Any, stand_ins: Mapping[int, Tensor] | None) -> None:
-    def placed(value: Any) -> Any:
-        if (
-            stand_ins
-            and type(value) is tuple
-            and any(id(t) in stand_ins for t in _tensors_of(value))
-        ):
-            return map_tensors(placed, value)
-        return stand_ins.get(id(value), value) if stand_ins else value
+def _placed(stand_ins: Mapping[int, Tensor] | None, value: Any) -> Any:
+    if stand_ins and type(value) is tuple and any(id(t) in stand_ins for t in _tensors_of(value)):
+        return map_tensors(partial(_placed, stand_ins), value)
+    return stand_ins.get(id(value), value) if stand_ins else value
 
+
+def _put_back(container: Any, saved: Any, stand_ins: Mapping[int, Tensor] | None) -> None:
+    placed = partial(_placed, stand_ins)  # A recursive closure would keep them in a cycle.
     if isinstance(container, list | deque):
         container.clear()
         container.extend(map(placed, saved))

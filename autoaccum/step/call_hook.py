@@ -16,6 +16,11 @@ from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 _NAME = "_compiled_call_impl"
+_HOOK_TABLES = (
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+    *("_forward_hooks", "_forward_hooks_with_kwargs"),
+    *("_backward_pre_hooks", "_backward_hooks"),
+)
 
 
 class _Thread(threading.local):
@@ -68,6 +73,19 @@ def is_compiled(module: nn.Module) -> bool:
 
 def call_as_usual(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return (vars(module).get(_NAME) or module._call_impl)(*args, **kwargs)
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [getattr(module, name) for name in _HOOK_TABLES]
+
+
+def kinds_of_hooks(modules: list[nn.Module]) -> tuple[Any, ...]:
+    """The same for forward hooks that a loss makes anew at each call."""
+    return tuple(
+        (place, getattr(hook, "__code__", type(hook)))
+        for place, module in enumerate(modules)
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    )
 
 
 def hide_from_compiler(function: Any, with_callees: bool = True) -> None:

@@ -5,6 +5,7 @@ import enum
 import numbers
 import threading
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from autoaccum.step import call_hook
 from autoaccum.step.containers import children, is_sequence, rebuilt
 from autoaccum.step.engine import is_in_backward
 from autoaccum.step.modes import uncompiled
+from autoaccum.step.snapshot import modules_of
 
 _PLAIN = (type(None), str, bytes, numbers.Number, enum.Enum, torch.dtype, torch.device, torch.Size)
 _UNCHANGING = (Tensor, np.ndarray, nn.Module, type, slice, types.FunctionType, types.MethodType)
@@ -74,6 +76,7 @@ class Call:
             torch.is_grad_enabled(),
             self.module.training,
             tuple(self.given[1]),
+            call_hook.kinds_of_hooks(modules_of(self.module)),
             *(
                 leaf if isinstance(leaf, bool | str | None) else getattr(leaf, "ndim", -1)
                 for leaf in self.leaves
@@ -95,7 +98,7 @@ class Interceptor:
     """
 
     def __init__(self, answer: Callable[[nn.Module, Any, Any], Any]) -> None:
-        self._answer = answer
+        self._answer = weakref.WeakMethod(answer)  # Its owner holds this.
         self._thread = threading.get_ident()
         self._stance = contextlib.ExitStack()
 
@@ -112,8 +115,9 @@ class Interceptor:
         return threading.get_ident() == self._thread or is_in_backward()
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        answer: Any = self._answer()
         with self.paused():
-            outputs = self._answer(module, args, kwargs)
+            outputs = answer(module, args, kwargs)
         return (
             call_hook.call_as_usual(module, args, kwargs) if outputs is NotImplemented else outputs
         )

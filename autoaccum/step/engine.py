@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,11 @@ is_accumulating = torch.autograd._is_checkpoint_valid  # In `backward()`, not in
 
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() >= 0
+
+
+def is_transforming() -> bool:
+    """Inside `torch.func` or forward-mode differentiation."""
+    return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def seed_for(root: GradientEdge | Tensor, value: Number) -> Tensor:
@@ -90,6 +95,17 @@ def needed_inputs(ctx: Any) -> Iterator[bool]:
         except RuntimeError:  # It declines to answer for a leaf that `autograd.grad` was given.
             is_needed = True
         yield is_needed
+
+
+def when_gradient_is_read(tensor: Tensor, callback: Callable[[], None]) -> None:
+    """Calls back from a pass that may hand the gradient of `tensor` to the user's code."""
+
+    def hook(_: Tensor | None) -> None:
+        is_target = not any(needed_inputs(_C._current_autograd_node()))  # The pass ends here.
+        if is_target or not is_accumulating() or len(handle.hooks_dict_ref() or ()) > 1:
+            callback()
+
+    handle = tensor.register_hook(hook)
 
 
 def own_saved_tensors() -> contextlib.AbstractContextManager[Any]:

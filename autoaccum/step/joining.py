@@ -32,12 +32,16 @@ def join_batches(space: Workspace, batches: Sequence[Batch]) -> Batch | None:
 
 
 def own_rows(outputs: Any, rows: slice, samples: int) -> Any:
-    """One rank's share of whatever has a row or an item per sample of the joined batch."""
+    """One rank's share of whatever has rows or an item per sample of the joined batch."""
     if isinstance(outputs, list) and len(outputs) == samples and not _have_rows(outputs, samples):
         return outputs[rows]
     if (items := children(outputs)) is not None:
         return rebuilt(outputs, [own_rows(child, rows, samples) for _, child in items])
-    return outputs[rows] if _have_rows([outputs], samples) else outputs
+    shape = getattr(outputs, "shape", ())
+    if not shape or shape[0] % samples:
+        return outputs
+    each = shape[0] // samples  # Several, where tokens were flattened.
+    return outputs[rows.start * each : rows.stop * each]
 
 
 def _have_rows(values: Sequence[Any], samples: int) -> bool:

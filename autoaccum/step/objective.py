@@ -83,6 +83,11 @@ class CheckMemory:
 
 
 class Objective:
+    how_to_declare = (
+        "If it is only a mean or sum over samples, return `Loss(total, count)` or pass "
+        "`reduction=`. If they do not lie along the first dimension, pass `split_batch=`."
+    )
+
     def __init__(
         self, space: Workspace, compute_loss: ComputeLoss, reduction: str | None, trains: bool
     ) -> None:

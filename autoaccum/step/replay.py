@@ -129,23 +129,32 @@ def _or_zeros(grad: Tensor | None, like: Tensor, is_wanted: bool) -> Tensor | No
     return torch.zeros_like(like) if grad is None and is_wanted else grad
 
 
+def _widened(total: Tensor) -> Tensor:
+    """In half precision, many small additions would be lost."""
+    return total.float() if total.dtype in (torch.bfloat16, torch.float16) else total
+
+
 class _Results:
     def __init__(self, axes: Sequence[int | None]) -> None:
         self._axes = axes
         self._columns: list[list[Tensor]] = [[] for _ in axes]
         self._differentiable = [False] * len(axes)
+        self._dtypes: dict[int, torch.dtype] = {}
 
     def add(self, tensors: Tensors) -> None:
         for index, (tensor, column) in enumerate(zip(tensors, self._columns, strict=True)):
             if tensor is None:
                 continue
             self._differentiable[index] |= tensor.requires_grad
+            self._dtypes[index] = tensor.dtype
             if column and self._axes[index] is None:
-                column[0] = column[0] + tensor.detach()
+                column[0] = _widened(column[0]) + tensor.detach()
             else:
                 column.append(_own(tensor.detach()))
 
     def joined(self, function: Chunked) -> Joined:
+        for index, dtype in self._dtypes.items():
+            self._columns[index][0] = self._columns[index][0].to(dtype)
         peers, own = function.peers, (self._columns, self._differentiable)
         shares = [own]
         if peers.size > 1:

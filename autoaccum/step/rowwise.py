@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from autoaccum.memory.oom import recognise, release_frames
 from autoaccum.memory.tracker import Tracker
 from autoaccum.step import engine
 from autoaccum.step.attempts import Again
+from autoaccum.step.attributes import SavedAttributes, is_torchs_own
 from autoaccum.step.batchnorm import uses_batch_statistics
 from autoaccum.step.calls import Call, flatten, is_plain, rows_of, unflatten
 from autoaccum.step.calm import Calm
@@ -36,6 +38,7 @@ from autoaccum.step.workspace import Workspace
 
 _ITEMS = 5  # As three and two: an odd part shows up code that pairs its rows.
 _MOST_LEFT_WHOLE = 3  # Arguments that are suspected of having as many rows by chance.
+_MOST_RESTARTS = 4  # A module that the loss builds anew needs a trial in every run.
 
 
 class Refused(Again):
@@ -49,6 +52,7 @@ class Recipe:
     cut: tuple[int, ...]  # Which of the arguments' leaves have rows.
     axes: tuple[int | None, ...]  # Where each of the outputs' leaves has them, if it does.
     example: Any  # Outputs of the right form.
+    types: tuple[type, ...]  # Of their leaves.
     returns_argument: int | None  # A container that the module fills in and hands back.
 
 
@@ -61,9 +65,20 @@ class Recipes:
         self._refusals: dict[type, int] = {}
         self._differentiating: set[type] = set()  # Modules whose forward needs its activations.
         self.coupling_layer: str | None = None  # The innermost whose rows affect each other.
+        self._has_traces, self._restarts = False, 0
 
     def forget(self) -> None:
         self._known.clear()
+
+    def require_no_traces(self) -> None:
+        """Ends a run of the loss, which is void if a hook has handed it a trial's tensors.
+
+        Not sooner, since the loss may empty its list of them only at the end.
+        """
+        has_traces, self._has_traces = self._has_traces, False
+        self._restarts = self._restarts + 1 if has_traces else 0
+        if has_traces:
+            raise Again from None
 
     @contextlib.contextmanager
     def learning_about(self, module: nn.Module) -> Iterator[bool]:
@@ -96,6 +111,8 @@ class Recipes:
             fitting = (r for (k, _), r in known.items() if k == kind and r)
             return next((recipe for recipe in fitting if {*recipe.cut} <= {*with_rows}), None)
         if (kind, with_rows) not in known:
+            if self._restarts >= _MOST_RESTARTS:
+                return None
             known[kind, with_rows] = (
                 self._find(call, samples, chunk) if call.is_repeatable else None
             )
@@ -130,6 +147,7 @@ class Recipes:
                 if count == 1 or not recognise(error):
                     raise
                 release_frames(error)
+        self._has_traces |= trial.leaves_traces
         return trial
 
 
@@ -138,6 +156,7 @@ class _Run(NamedTuple):
     leaves: list[Any]
     gradient: Sketch
     kept: int  # The bytes that the module has held on to.
+    stored: list[Tensor]  # Sketches of the modules' buffers and new attributes.
 
 
 class _NotRowwise(Exception):
@@ -156,13 +175,18 @@ class _Trial:
         firsts = [index * items // self._items * self._unit for index in range(self._items)]
         self._rows = [first + row for first in firsts for row in range(self._unit)]
         self._dtypes: set[torch.dtype] = set()
+        self._types: tuple[type, ...] = ()
         self._returns_argument: int | None = None
         self.recipe: Recipe | None = None
-        self.couples = self.raised = False
+        self.couples = self.raised = self.leaves_traces = False
+        self._modules, self._kept = modules_of(call.module), Tracker(space.device)
 
     def run(self, gradients: bool, differentiates: bool) -> None:
         space, self._differentiates = self._space, differentiates
-        self._before, running = space.snapshot(modules_of(self._call.module)), space.running
+        self._before, running = space.snapshot(self._modules), space.running
+        # A snapshot passes over these, but a hook may assign to them, as weight norm does.
+        layers = {module: _own_tensors(module) for module in self._modules if is_torchs_own(module)}
+        self._earlier = {id(value): value for value in _stored_in(self._modules)}
         self._with_gradients = gradients and torch.is_grad_enabled()
         try:
             with uncompiled(), outside_our_modes():
@@ -175,6 +199,14 @@ class _Trial:
         finally:
             self._before.restore()
             space.running = running
+            for layer, tensors in layers.items():
+                for name in _own_tensors(layer):
+                    del vars(layer)[name]
+                vars(layer).update(tensors)
+        if self._kept.live:
+            gc.collect(1)
+        if self._kept.live:  # Outside the modules, where the loss may read it.
+            self.recipe, self.leaves_traces = None, True
 
     def _sample(self, index: int, leaf: Any) -> Any:
         if index in self._cut and isinstance(leaf, list):
@@ -193,7 +225,7 @@ class _Trial:
             axes = tuple(0 if isinstance(leaf, Tensor) else None for leaf in whole.leaves)
             return self._recipe(whole, axes) if has_rows else None
         self._before.restore()
-        rewind = rewinder(modules_of(self._call.module))
+        rewind = rewinder(self._modules)
         first = self._run(slice(0, middle), whole.leaves)
         rewind()
         self._before.random.restore()
@@ -202,8 +234,9 @@ class _Trial:
         axes = tuple(map(_axis, *(run.leaves for run in runs)))
         if len({len(run.leaves) for run in runs}) > 1 or all(axis is None for axis in axes):
             return None
-        if whole.kept > first.kept >= second.kept > 0:  # The loss might read those rows.
-            return None
+        keeps_rows = whole.kept > first.kept >= second.kept > 0
+        if keeps_rows or not _are_equal(first.stored, second.stored):
+            return None  # The loss would find there what the last chunk has left.
         noisy: list[_Run] = []
 
         def noise(index: int) -> float:
@@ -213,7 +246,7 @@ class _Trial:
             return _distance(_results(whole)[index], _results(noisy[0])[index])
 
         joined = map(_joined, first.leaves, second.leaves, axes)
-        parts = _Run(None, list(joined), added([first.gradient, second.gradient]), first.kept)
+        parts = _Run(None, list(joined), added([first.gradient, second.gradient]), 0, [])
         for index, (expected, found) in enumerate(
             zip(_results(whole), _results(parts), strict=True)
         ):
@@ -226,14 +259,15 @@ class _Trial:
 
     def _recipe(self, run: _Run, axes: tuple[int | None, ...]) -> Recipe:
         example = unflatten(run.outputs, (leaf if is_plain(leaf) else ... for leaf in run.leaves))
-        return Recipe(self._cut, axes, example, self._returns_argument)
+        return Recipe(self._cut, axes, example, self._types, self._returns_argument)
 
     def _run(self, items: slice, whole: list[Any] | None = None, jitter: bool = False) -> _Run:
         self._space.running = items.stop - items.start
-        kept = Tracker(self._space.device)
+        self._kept = Tracker(self._space.device)
         with Jitter(coarse=True) if jitter else contextlib.nullcontext():
-            outputs = self._forward(items, kept)
+            outputs = self._forward(items, self._kept)
             leaves = flatten(outputs)
+            self._types = tuple(map(type, leaves))
             seeds = _seeds(leaves, whole or leaves, items.start > 0) if self._with_gradients else []
             reached = engine.leaves_in(engine.nodes_of([root for root, _ in seeds]))
             with Calm():
@@ -248,10 +282,13 @@ class _Trial:
         self._dtypes |= {leaf.dtype for leaf in leaves if isinstance(leaf, Tensor)}
         gradient = {key: gradient[key] for key in gradient.keys() & lasting}
         outputs = unflatten(outputs, iter(leaves))
+        new = (value for value in _stored_in(self._modules) if id(value) not in self._earlier)
+        values = (torch.as_tensor(value) for value in (*new, *_statistics_in(self._modules)))
+        stored = [fold(value.detach()) for value in values if value.numel()]
         del seeds, reached
-        if kept.live:
+        if self._kept.live:
             gc.collect(1)
-        return _Run(outputs, leaves, gradient, kept.live)
+        return _Run(outputs, leaves, gradient, self._kept.live, stored)
 
     def _forward(self, items: slice, kept: Tracker) -> Any:
         rows = slice(items.start * self._unit, items.stop * self._unit)
@@ -273,6 +310,30 @@ class _Trial:
                 return
         if list(map(id, flatten(dict(enumerate(arguments))))) != list(map(id, inputs)):
             raise _NotRowwise
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
+
+
+def _stored_in(modules: list[nn.Module]) -> list[Tensor | float]:
+    values = (value for module in modules for value in vars(module).values())
+    nested = (tensor for _, _, tensor in SavedAttributes(modules).tensors)
+    return [*(value for value in values if isinstance(value, Tensor | float)), *nested]
+
+
+def _statistics_in(modules: list[nn.Module]) -> list[Tensor]:
+    """The buffers that may follow the data. A normalisation layer's have rules of their own."""
+    buffers = (b for m in modules if not isinstance(m, _NormBase) for b in m._buffers.values())
+    dense = (b for b in buffers if type(b) is Tensor and b.layout is torch.strided)
+    return [b for b in dense if b.is_floating_point() and b.element_size() > 1]
+
+
+def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    return len(first) == len(second) and all(
+        a.dtype is b.dtype and torch.allclose(a, b, 0, 0, equal_nan=True)
+        for a, b in zip(first, second, strict=True)
+    )
 
 
 def _axis(whole: Any, first: Any, second: Any) -> int | None:

@@ -18,7 +18,7 @@ from autoaccum.memory.tracker import uncounted
 from autoaccum.step.attempts import Again
 from autoaccum.step.batches import Batch
 from autoaccum.step.batchnorm import uses_batch_statistics
-from autoaccum.step.containers import on_host
+from autoaccum.step.containers import detached, on_host
 from autoaccum.step.job import Job
 from autoaccum.step.ledger import Ledger
 from autoaccum.step.numbers import Number, as_number
@@ -144,6 +144,7 @@ class Scoring(Job):
         if self.pending.pieces and not self.runs_whole:
             self.objective.note(self.pending)
         self._may_be_one = False
+        self.whole.keep(self.runs_whole)
         if self._is_stream:
             self.vetting.next_batch(self._batch, self.pending.samples)
         self.ledger = self._total
@@ -187,12 +188,10 @@ class Scoring(Job):
         doubt = objective.trust.doubt or ("it runs whole" if objective.is_whole else None)
         if obstacle and (doubt := doubt or self.ledger.find_doubt()):
             cause = obstacle.value.format(layer=objective.recipes.coupling_layer)
-            declare = (
-                " If it is only a mean or sum over samples, return `Loss(total, count)` or pass "
-                "`reduction=`. If they do not lie along the first dimension, pass `split_batch=`."
-            )
-            declare *= not self.runs_whole
-            yield "loss", f"This loss cannot be split exactly: {doubt}. {cause}.{declare}"
+            declare = "" if self.runs_whole else f" {objective.how_to_declare}"
+            # A warning about a reported value must not use up the one about gradients.
+            topic = "loss" if objective.trains or "loss" in self.space.warned else "evaluation"
+            yield topic, f"This loss cannot be split exactly: {doubt}. {cause}.{declare}"
         rows = self.ledger.samples / self.ledger.pieces
         if rows in objective.sideways_rows and not self.runs_whole:
             yield (
@@ -296,7 +295,7 @@ class Evaluation(Scoring):
 
         def listen(module: Any, inputs: Any, output: Any) -> None:
             if module is self.space.model and not (splitter and splitter.is_in_chunk):
-                heard.append(_predictions(output))
+                heard.append(detached(_predictions(output)))  # Its graph holds this hook.
 
         if splitter and self._on_outputs:
             splitter.on_outputs = listen

@@ -2,16 +2,18 @@
 
 import contextlib
 import itertools
+import random
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from autoaccum.memory.oom import recognise
 from autoaccum.memory.policy import ceil_div
-from autoaccum.step import engine
+from autoaccum.step import call_hook, engine
 from autoaccum.step.batches import cut_rows
 from autoaccum.step.calls import Call, Interceptor, flatten, is_plain, unflatten
 from autoaccum.step.peers import Solo
@@ -22,15 +24,30 @@ from autoaccum.step.snapshot import RandomState, modules_of
 from autoaccum.step.spectral import rewinder
 from autoaccum.step.workspace import Workspace
 
+_cuda = torch.backends.cuda
+# A gradient penalty needs kernels that can be differentiated twice, and chooses them with these.
+_KERNEL_SWITCHES: list[tuple[Callable[[], bool], Callable[[bool], Any]]] = [
+    (_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
+    (_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
+    (_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
+    (_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
+    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+]
+
 
 class Withheld:
     """In place of an output that cannot be joined, such as a cache. Most losses never touch it."""
 
-    def __init__(self, refuse: Callable[[], Exception]) -> None:
-        self._refuse = refuse
+    def __init__(self, kind: type, refuse: Callable[[], Exception]) -> None:
+        self._kind, self._refuse = kind, refuse
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` sends the loss down the same branch."""
+        return self._kind
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name) if name.startswith("_") else self._refuse()
+        raise AttributeError(f"Withheld.{name}") if name.startswith("_") else self._refuse()
 
 
 class Splitter:
@@ -49,9 +66,8 @@ class Splitter:
         self.peers, self.backward_pass = peers or Solo(), backward_pass
         self.interceptor = Interceptor(self.answer)
         self.is_in_chunk = False  # Still true after an error there.
-        self.own_random: RandomState | None = None  # Where the ranks share the loss's.
         self.on_outputs: Callable[..., None] = lambda *_: None  # As a forward hook.
-        self.withholding: list[nn.Module] = []
+        self.withholding: dict[str, nn.Module] = {}  # By the names that an error may mention.
         self._nodes: list[tuple[range, weakref.ref[nn.Module]]] = []
 
     @contextlib.contextmanager
@@ -60,9 +76,14 @@ class Splitter:
             with self.interceptor:
                 yield
         except Exception as error:
-            if self.withholding and Withheld.__name__ in str(error) and not recognise(error):
-                raise self.recipes.refuse(self.withholding[-1]) from None
+            if recognise(error):
+                raise
+            for name, module in self.withholding.items():
+                if name in str(error):
+                    raise self.recipes.refuse(module) from None
+            self.recipes.require_no_traces()
             raise
+        self.recipes.require_no_traces()
 
     def require_no_leaks(self, roots: list[Any]) -> None:
         """A chunk's own graph must not be reached, as by a loss that a layer has stored."""
@@ -72,7 +93,11 @@ class Splitter:
                     raise self.recipes.refuse(module)
 
     def apply(self, split: "SplitCall") -> Tensors:
-        return split.chunked()(split.inputs)
+        tensors = split.chunked()(split.inputs)
+        for index in split.intermediates:  # What comes through the other outputs would be missing.
+            if tensors[index].requires_grad:
+                engine.when_gradient_is_read(tensors[index], split.require_whole)
+        return tensors
 
     @property
     def chunk(self) -> int:
@@ -96,6 +121,8 @@ class Splitter:
         for leaf in call.leaves:
             if isinstance(leaf, Withheld):
                 raise leaf._refuse()
+        if engine.is_transforming():  # A chunk's detached rows would lose their tangents.
+            return NotImplemented
         self.is_in_chunk = True
         recipe = self.recipes.of(call, self.samples, self.chunk)
         self.is_in_chunk = False
@@ -112,16 +139,33 @@ class Splitter:
 
     @contextlib.contextmanager
     def _drawing_alone(self) -> Iterator[None]:
-        if self.own_random is None:
+        """By a seed from the loss's generator, so that a `checkpoint` repeats the draws."""
+        if self.peers.size == 1:
             yield
             return
-        shared = RandomState(self.space.devices)
-        self.own_random.restore()
-        try:
+        with seeded(draw_seed() + self.peers.rank, self.space.devices):
             yield
-        finally:
-            self.own_random = RandomState(self.space.devices)
-            shared.restore()
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
+@contextlib.contextmanager
+def seeded(seed: int, devices: list[torch.device]) -> Iterator[None]:
+    """Inside, the global generators start from `seed`. Afterwards they are as they were."""
+    before = RandomState(devices)
+    try:
+        torch.default_generator.manual_seed(seed)
+        for device in devices:
+            if device.type != "cpu":
+                state = torch.Generator(device).manual_seed(seed).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
+        random.seed(seed)
+        np.random.seed(seed)
+        yield
+    finally:
+        before.restore()
 
 
 class SplitCall:
@@ -135,6 +179,7 @@ class SplitCall:
         self._places = [i for i, leaf in enumerate(call.leaves) if isinstance(leaf, Tensor)]
         self.inputs = [call.leaves[place] for place in self._places]
         self.last_node = 0
+        self.intermediates: list[int] = []  # The outputs from which others are made.
         self._example: Any = None  # The first chunk's outputs, without their rows.
         self._marks: dict[int, Tensor] = {}  # Of the first run's outputs, to know them again.
         self._is_replaying = False
@@ -165,9 +210,11 @@ class SplitCall:
 
     def outputs(self, tensors: Tensors) -> Any:
         example = self.recipe.example if self._example is None else self._example
+        # A tensor that is missing must not pass for one.
+        kinds = [Withheld if issubclass(kind, Tensor) else kind for kind in self.recipe.types]
         leaves = [
-            tensor if tensor is not None else leaf if is_plain(leaf) else self._withheld()
-            for tensor, leaf in zip(tensors, flatten(example), strict=True)
+            tensor if tensor is not None else leaf if is_plain(leaf) else self._withheld(kind)
+            for tensor, leaf, kind in zip(tensors, flatten(example), kinds, strict=True)
         ]
         outputs = unflatten(example, iter(leaves))
         if self._before is not None:
@@ -179,9 +226,13 @@ class SplitCall:
         argument.update(outputs)
         return argument
 
-    def _withheld(self) -> Withheld:
-        self._splitter.withholding.append(self.call.module)
-        return Withheld(self._refuse)
+    def require_whole(self) -> None:
+        raise self._refuse()
+
+    def _withheld(self, kind: type) -> Withheld:
+        for name in (Withheld.__name__, kind.__name__):
+            self._splitter.withholding[name] = self.call.module
+        return Withheld(kind, self._refuse)
 
     def _refuse(self) -> Exception:
         return self._splitter.recipes.refuse(self.call.module)
@@ -230,12 +281,22 @@ class SplitCall:
         self._example = unflatten(outputs, iter(shared))
         roots = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
         known = set(map(id, itertools.chain(inputs, self._leaves)))
-        for node in engine.nodes_of(roots):
-            if hasattr(node, "variable"):
-                if id(node.variable) not in known and self._splitter.peers.size == 1:
-                    self._leaves.append(node.variable)
-            elif engine.number_of(node) < first_node:  # A result from outside, by a back door.
-                raise self._refuse()
+        nodes = engine.nodes_of(roots)
+        for node in nodes:
+            if not hasattr(node, "variable"):
+                if engine.number_of(node) < first_node:  # A result from outside, by a back door.
+                    raise self._refuse()
+            elif id(node.variable) not in known:
+                if self._splitter.peers.size > 1:  # A rank without rows would not know of it.
+                    raise self._refuse()
+                self._leaves.append(node.variable)
+        edges = {edge for node in nodes for edge in node.next_functions if edge[0] is not None}
+        self.intermediates = [
+            index
+            for index, leaf in enumerate(leaves)
+            if isinstance(leaf, Tensor) and (leaf.grad_fn, leaf.output_nr) in edges
+            if self.recipe.axes[index] is not None
+        ]
 
     def _require_same_as_first_run(self, chunk: int, leaves: list[Any]) -> None:
         root = next((x for x in leaves if isinstance(x, Tensor) and x.requires_grad), None)
@@ -268,12 +329,28 @@ def _equal(first: Any, second: Any) -> bool:
     return type(first) is type(second) and bool(first == second)
 
 
+def _read_kernels() -> list[bool]:
+    return [read() for read, _ in _KERNEL_SWITCHES]
+
+
+def _write_kernels(values: list[bool]) -> None:
+    for (_, write), value in zip(_KERNEL_SWITCHES, values, strict=True):
+        write(value)
+
+
+class _State(NamedTuple):
+    training: bool
+    parameters: dict[str, Any]
+    trained: list[bool]
+    hooks: list[list[tuple[int, Any]]]
+
+
 class _Settings:
     """What a loss may switch around one call, and has switched back by the time of backward."""
 
     def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
         self._modules, self._device = modules, device
-        self._states = self._read()
+        self._states, self._kernels = self._read(), _read_kernels()
         kind = device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
@@ -283,26 +360,34 @@ class _Settings:
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
-        now = self._read()
+        now, kernels = self._read(), _read_kernels()
         try:
             self._write(self._states)
+            _write_kernels(self._kernels)
             yield
         finally:
             self._write(now)
+            _write_kernels(kernels)
 
-    def _read(self) -> list[tuple[bool, dict[str, Any], list[bool]]]:
+    def _read(self) -> list[_State]:
         return [
-            (
+            _State(
                 m.training,
                 dict(m._parameters),
                 [p is not None and p.requires_grad for p in m._parameters.values()],
+                [list(table.items()) for table in call_hook.hook_tables(m)],
             )
             for m in self._modules
         ]
 
-    def _write(self, states: list[tuple[bool, dict[str, Any], list[bool]]]) -> None:
-        for module, (training, parameters, trained) in zip(self._modules, states, strict=True):
+    def _write(self, states: list[_State]) -> None:
+        for module, state in zip(self._modules, states, strict=True):
+            training, parameters, trained, hooks = state
             vars(module)["training"] = training
+            for table, items in zip(call_hook.hook_tables(module), hooks, strict=True):
+                if table or items:
+                    table.clear()
+                    table.update(items)
             module._parameters.update(parameters)
             for parameter, is_trained in zip(parameters.values(), trained, strict=True):
                 if parameter is not None and parameter.requires_grad != is_trained:

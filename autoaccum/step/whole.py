@@ -3,18 +3,16 @@
 import contextlib
 import enum
 import math
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from autoaccum.errors import BatchDoesNotFitError
 from autoaccum.memory.oom import recognise, release_frames
 from autoaccum.memory.policy import Plan
-from autoaccum.step.attempts import Again
+from autoaccum.step.attempts import ANOTHER_WAY, Again
 from autoaccum.step.batches import Batch
 from autoaccum.step.containers import on_host
 from autoaccum.step.joining import join_batches, own_rows
@@ -22,8 +20,7 @@ from autoaccum.step.numbers import Number
 from autoaccum.step.objective import Objective
 from autoaccum.step.recompute import repeated_blocks
 from autoaccum.step.replay import Context
-from autoaccum.step.snapshot import RandomState
-from autoaccum.step.splitter import Splitter
+from autoaccum.step.splitter import Splitter, draw_seed, seeded
 from autoaccum.step.terms import Returned
 from autoaccum.step.trust import is_due
 from autoaccum.step.workspace import Piece
@@ -34,7 +31,8 @@ class Obstacle(enum.Enum):
 
     STREAM = (
         "A step of several batches is never there whole. Put its samples in one loader batch, "
-        "which is split as needed"
+        "which is split as needed, and leave `batches_per_step` or `gradient_accumulation_steps` "
+        "at 1"
     )
     EVALUATION = (
         'Several batches are never there at once. Pass `reduction="whole"` to get the mean of '
@@ -51,7 +49,7 @@ class Obstacle(enum.Enum):
     )
     SHAPES = (
         "The ranks' batches cannot be joined, so each rank takes the loss of its own. Give them "
-        "the same fields, padded to the same sizes"
+        "the same fields, padded to the same sizes, and none that requires a gradient"
     )
     RANKS = (
         "The ranks get different losses from the joined batch, so each takes the loss of its own. "
@@ -70,7 +68,8 @@ class WholeLoss:
         self._batch: Batch | None = None
         self._own = slice(0, 0)
         self._is_shared = self._has_given_up = self._may_recompute = False
-        self._failures_outside = 0  # OOMs outside the chunks, which no finer cut can cure.
+        self._has_had_second_try = False  # After an OOM that no finer cut can cure.
+        self._is_unsplit, self._load = False, math.inf
 
     def prepare(self, batch: Batch | None, joins_ranks: bool = True) -> bool:
         """Whether the ranks take this way, which they do together."""
@@ -110,21 +109,18 @@ class WholeLoss:
         )
         self.splitter = splitter
         self._may_recompute = not plan.recompute and self._objective.trains
-        is_unsplit = len(cuts) == 1 and not self._is_shared
+        self._is_unsplit = len(cuts) == 1 and not self._is_shared
         try:
-            splitting = contextlib.nullcontext() if is_unsplit else splitter.active()
-            with self._drawing_together(splitter), splitting:
+            splitting = contextlib.nullcontext() if self._is_unsplit else splitter.active()
+            with self._drawing_together(), splitting:
                 yield next(space.pieces(whole, Plan(1)))
         except Exception as error:
-            if not recognise(error):
-                raise
-            self._failures_outside += not (splitter.is_in_chunk or is_unsplit)
-            if self._can_retry or self._objective.is_whole:
+            if not recognise(error) or self._can_retry or self._objective.is_whole:
                 raise
             release_frames(error)
-            self._give_up()
-        finally:
-            splitter.backward_pass = contextlib.nullcontext  # Or the job would be in a cycle.
+            self._has_given_up = True
+        finally:  # Or they would be in cycles.
+            splitter.backward_pass, splitter.on_outputs = contextlib.nullcontext, lambda *_: None
         if self._has_given_up:
             space.memory.free()
             raise Again
@@ -157,22 +153,28 @@ class WholeLoss:
         """After an OOM, what to do if a finer cut is not the cure."""
         if self.splitter is None:
             return None
-        is_outside = not self.splitter.is_in_chunk and self._failures_outside
-        if is_outside and self._failures_outside == 1:
-            return "running the whole loss again"
+        is_outside = not (self.splitter.is_in_chunk or self._is_unsplit)
         can_recompute = self._may_recompute and repeated_blocks(self._space.model)
         if not is_outside and (not is_finest or can_recompute or self._objective.is_whole):
             return None
+        if not self._has_had_second_try:
+            self._has_had_second_try = True
+            return "running the whole loss again"
         if self._objective.is_whole:
             raise BatchDoesNotFitError(
                 f'With `reduction="whole"`, the loss needs the whole batch at once. '
                 f"{Obstacle.MEMORY.value}. {self._space.memory.describe()}"
             )
-        self._give_up()
-        return "the loss does not fit whole, so splitting it"
+        self._has_given_up = True
+        return ANOTHER_WAY
 
-    def _give_up(self) -> None:
-        self._has_given_up, self._objective.too_large = True, self._load
+    def keep(self, has_run: bool) -> None:
+        """Learns what fits from a batch that has succeeded, in this way or in parts."""
+        objective, self._has_had_second_try = self._objective, False
+        if self._has_given_up:
+            objective.too_large = min(objective.too_large, self._load)
+        elif has_run and self.samples and self._load >= objective.too_large:
+            objective.too_large = math.inf
 
     def _join(self, batch: Batch | None) -> None:
         space, peers = self._space, self._space.peers
@@ -195,23 +197,10 @@ class WholeLoss:
         self._is_shared = True
 
     @contextlib.contextmanager
-    def _drawing_together(self, splitter: Splitter) -> Iterator[None]:
+    def _drawing_together(self) -> Iterator[None]:
         """The ranks compute one loss, so it draws the same numbers on each. Their chunks do not."""
         if not self._is_shared:
             yield
             return
-        seed = self._space.peers.gather(int(torch.randint(2**31, (), device="cpu")))[0]
-        splitter.own_random = RandomState(self._space.devices)
-        _seed_all(seed, self._space.devices)
-        yield
-        splitter.own_random.restore()
-
-
-def _seed_all(seed: int, devices: list[torch.device]) -> None:
-    torch.default_generator.manual_seed(seed)
-    for device in devices:
-        if device.type != "cpu":
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
-    random.seed(seed)
-    np.random.seed(seed)
+        with seeded(self._space.peers.gather(draw_seed())[0], self._space.devices):
+            yield

@@ -1,0 +1,222 @@
+"""A loss that couples samples sees the ranks' batches joined, as one process would."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from autoaccum import Accumulator, SplitWarning, Trainer
+from tests.distributed.processes import on_ranks
+from tests.distributed.support import (
+    adamw,
+    assert_joined,
+    assert_same_weights,
+    everyones,
+    needs_fsdp2,
+    share,
+    spread,
+    whole_gradient,
+)
+from tests.support import NO_PROBE, cap, mlp, relative_error, unsplit
+
+
+def pairs(samples, width=4):
+    return tuple(torch.randn(2, samples, width, dtype=torch.float64).clone())
+
+
+def matching(first, second):
+    return functional.cross_entropy(first @ second.T, torch.arange(len(first)))
+
+
+def contrastive(model, batch):
+    return matching(model(batch[0]), model(batch[1]))
+
+
+def chained(model, batch):
+    hidden = model[0](torch.cat(batch))
+    return matching(*model[2](hidden - hidden.mean(0)).chunk(2)) + model[0].weight.square().sum()
+
+
+def with_gradient_penalty(model, batch):
+    inputs = batch[0].clone().requires_grad_()
+    (slopes,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
+    return contrastive(model, batch) + slopes.norm()
+
+
+def own(batch, sizes, rank):
+    return [share(batch, sizes, rank)] if sizes[rank] else []
+
+
+@on_ranks(2)
+def test_the_loss_sees_the_joined_batch_from_the_first_step(rank, size):
+    for loss in (contrastive, chained, with_gradient_penalty):
+        for sizes, parts in (((5, 2), 2), ((1, 1), 1), ((0, 4), 2)):
+            model, batch = mlp(), pairs(sum(sizes))
+            ddp = spread(model, "ddp")
+            accumulator = Accumulator(ddp, lambda m, b, f=loss: f(m.module, b), grad_accum=parts)
+            report = accumulator.backward_all(own(batch, sizes, rank))
+            assert_joined(report, ddp, unsplit(model, loss, batch))
+            assert report.samples == sum(sizes)
+
+
+@on_ranks(2)
+def test_an_oom_on_one_rank_splits_only_that_rank(rank, size):
+    for phase in ("forward", "backward"):
+        model, batch = mlp(), pairs(16)
+        ddp = spread(model, "ddp")
+        if rank:
+            cap(ddp.module[0], 2, phase)
+        report = Accumulator(ddp, contrastive, grad_accum=NO_PROBE).backward(share(batch, 8, rank))
+        assert_joined(report, ddp, unsplit(model, contrastive, batch))
+        assert report.grad_accum == (4 if rank else 1)
+
+
+@on_ranks(2)
+def test_the_ranks_draw_the_same_numbers_in_the_loss(rank, size):
+    def mixed(model, batch, draws=None):
+        draws = draws or (torch.randperm(len(batch[0])), random.random() * np.random.rand())
+        latest[:] = draws
+        order, amount = draws
+        return contrastive(model, (batch[0].lerp(batch[0][order], amount), batch[1]))
+
+    model, batch, latest = mlp(), pairs(8), []
+    ddp = spread(model, "ddp")
+    torch.manual_seed(rank)
+    report = Accumulator(ddp, mixed, grad_accum=2).backward(share(batch, 4, rank))
+    assert_joined(report, ddp, unsplit(model, lambda m, b: mixed(m, b, tuple(latest)), batch))
+    assert len(set(everyones(float(torch.rand(()))))) == size
+
+
+@on_ranks(2)
+def test_each_rank_has_its_own_dropout_which_a_checkpoint_repeats(rank, size):
+    model, batch = mlp(between=[nn.Dropout()]), pairs(4)
+
+    def step(run):
+        def loss(model, batch):
+            outputs = run(lambda x: model(x).tanh(), batch[0].clone().requires_grad_())
+            return matching(outputs, outputs), outputs
+
+        ddp = spread(model, "ddp")
+        torch.manual_seed(1)
+        report = Accumulator(ddp, loss, grad_accum=2, reduction="whole").backward(batch)
+        assert not torch.equal(*everyones(report.outputs))
+        return whole_gradient(ddp)
+
+    expected = step(lambda function, x: function(x))
+    for reentrant in (False, True):
+        found = step(lambda function, x, r=reentrant: checkpoint(function, x, use_reentrant=r))
+        assert relative_error(found, expected) < 1e-9
+
+
+@on_ranks(2)
+def test_a_frozen_module_passes_gradients_to_a_weight_that_it_borrows(rank, size):
+    def loss(model, batch):
+        return contrastive(model[0], batch) + model[2].bias.sum()
+
+    def borrowing(model):
+        model[0].register_forward_hook(lambda _, __, output: output * model[2].weight[0])
+        return model
+
+    model, batch = mlp(), pairs(8)
+    model[0].requires_grad_(False)
+    ddp = spread(model, "ddp")
+    borrowing(ddp.module)
+    accumulator = Accumulator(ddp, lambda m, b: loss(m.module, b), grad_accum=2)
+    report = accumulator.backward(share(batch, 4, rank))
+    assert_joined(report, ddp, unsplit(model, lambda m, b: loss(borrowing(m), b), batch))
+
+
+@on_ranks(2)
+def test_batches_that_cannot_be_joined_give_each_ranks_own_loss(rank, size):
+    def loss(model, batch):
+        return contrastive(model, [tokens.mean(1) for tokens in batch])
+
+    model = mlp()
+    batches = [tuple(torch.randn(2, n, n, 4, dtype=torch.float64).clone()) for n in (6, 3)]
+    ddp = spread(model, "ddp")
+    with pytest.warns(SplitWarning, match="cannot be joined"):
+        report = Accumulator(ddp, loss, grad_accum=2).backward(batches[rank])
+    mean = unsplit(model, lambda m, b: (6 * loss(m, b[0]) + 3 * loss(m, b[1])) / 9, batches)
+    assert_joined(report, ddp, mean)
+
+
+@on_ranks(2)
+def test_a_loss_that_differs_by_rank_is_taken_by_each_alone(rank, size):
+    def loss(model, batch, rank=rank):
+        return contrastive(model, batch) * (1 + rank)
+
+    model, batch = mlp(), pairs(8)
+    ddp = spread(model, "ddp")
+    with pytest.warns(SplitWarning, match="different losses"):
+        report = Accumulator(ddp, loss, grad_accum=2).backward(share(batch, 4, rank))
+    mean = unsplit(model, lambda m, b: sum(loss(m, share(b, 4, r), r) for r in (0, 1)) / 2, batch)
+    assert_joined(report, ddp, mean)
+
+
+@on_ranks(2)
+def test_outputs_and_metrics_get_the_ranks_own_samples(rank, size):
+    def loss(model, batch):
+        outputs = model(batch[0])
+        return matching(outputs, batch[1][:, :3]), (outputs, batch[1].flatten())
+
+    model, batch = mlp(), pairs(7)
+    accumulator = Accumulator(spread(model, "ddp"), loss, grad_accum=2)
+    for sizes in ((5, 2), (7, 0)):
+        batches, heard = own(batch, sizes, rank), []
+        trained = accumulator.backward_all(batches).outputs
+        report = accumulator.evaluate(batches, lambda *pair, heard=heard: heard.append(pair))
+        assert relative_error(report.loss, loss(model, batch)[0]) < 1e-9
+        assert len(heard) == len(batches) and (batches or trained is None)
+        for outputs, targets in [trained, *heard] if batches else ():
+            assert relative_error(outputs, model(batches[0][0])) < 1e-9
+            assert torch.equal(targets, batches[0][1].flatten())
+
+
+@on_ranks(2)
+def test_the_trainer_ends_with_one_processs_weights(rank, size):
+    model, batches = mlp(), [pairs(samples) for samples in (7, 7, 1, 4)]
+    reference = copy.deepcopy(model)
+    optimizer = adamw(reference)
+    for batch in batches:
+        optimizer.zero_grad()
+        contrastive(reference, batch).backward()
+        optimizer.step()
+    options = {"compute_loss": contrastive, "device": "cpu", "progress": False}
+    Trainer(model, batches, optimizers=adamw(model), **options).fit()
+    assert_same_weights(model, reference)
+
+
+@on_ranks(2)
+def test_if_one_rank_cannot_hold_the_whole_loss_all_go_on_in_parts(rank, size):
+    def loss(model, batch):
+        if rank and len(batch[0]) > 6:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return contrastive(model, batch)
+
+    for setting in (NO_PROBE, 1):
+        model, batch = mlp(), pairs(8)
+        ddp = spread(model, "ddp")
+        with pytest.warns(SplitWarning, match="do not fit on the device whole"):
+            report = Accumulator(ddp, loss, grad_accum=setting).backward(share(batch, 4, rank))
+        halves = unsplit(
+            model, lambda m, b: sum(loss(m, share(b, 4, r)) for r in (0, 1)) / 2, batch
+        )
+        assert_joined(report, ddp, halves)
+
+
+@needs_fsdp2
+@on_ranks(2)
+def test_under_fsdp2_a_coupled_loss_warns_and_goes_on(rank, size):
+    model, batch = mlp(), pairs(8)
+    sharded = spread(model, "fsdp")
+    with pytest.warns(SplitWarning, match="Use DDP"):
+        report = Accumulator(sharded, contrastive, grad_accum=2).backward(share(batch, 4, rank))
+    parts = unsplit(
+        model, lambda m, b: sum(contrastive(m, share(b, 2, i)) for i in range(4)) / 4, batch
+    )
+    assert_joined(report, sharded, parts)

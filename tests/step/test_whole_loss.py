@@ -1,0 +1,488 @@
+"""A loss that runs once on the whole batch gives the unsplit gradient, whatever it does."""
+
+import copy
+import gc
+import logging
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Normal, kl_divergence
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
+
+from autoaccum import Accumulator, Auto, BatchDoesNotFitError, SplitWarning
+from tests.step.test_transaction import FailOnce
+from tests.support import (
+    KIB,
+    NO_PROBE,
+    assert_matches,
+    cap,
+    cpu_only,
+    current_device,
+    each_device,
+    fail_in,
+    gradient,
+    mlp,
+    on_device,
+    oom,
+    relative_error,
+    scaled,
+    scaled_limit,
+    unsplit,
+)
+
+device = each_device()
+
+
+def rows(samples=12, width=4, dtype=torch.float64):
+    return torch.randn(samples, width, dtype=dtype)
+
+
+def spread(outputs):
+    """Couples every sample with every other."""
+    return (outputs - outputs.mean(0)).square().mean().sqrt() + outputs.logsumexp(0).mean()
+
+
+def coupled(model, x):
+    return spread(model(x))
+
+
+def assert_exact(model, loss, x=None, steps=2, **options):
+    x = rows() if x is None else x
+    reference = copy.deepcopy(model)
+    accumulator = Accumulator(model, loss, **{"grad_accum": 3} | options)
+    for _ in range(steps):
+        model.zero_grad()
+        report = accumulator.backward(x)
+        reference.zero_grad()
+        expected = loss(reference, on_device(x))
+        expected.backward()
+        assert_matches(report, model, (expected, gradient(reference)))
+    return report
+
+
+def gradient_penalty(model, x):
+    x = x.clone().requires_grad_()
+    outputs = model(x)
+    (slopes,) = torch.autograd.grad(outputs.square().sum(), x, create_graph=True)
+    return spread(outputs) + slopes.norm()
+
+
+def adaptive_weight(model, x):
+    outputs = model(x)
+    losses = spread(outputs), outputs.square().mean()
+    norms = [torch.autograd.grad(v, model[-1].weight, retain_graph=True)[0].norm() for v in losses]
+    return losses[0] + norms[0] / norms[1] * losses[1]
+
+
+def checkpointed(model, x):
+    return spread(checkpoint(lambda x: model(x).tanh(), x, use_reentrant=False))
+
+
+def checkpointed_reentrant(model, x):
+    return spread(checkpoint(model, x.clone().requires_grad_(), use_reentrant=True))
+
+
+def changed_in_place(model, x):
+    outputs = model(x)
+    outputs /= 2
+    return spread(outputs)
+
+
+IN_CHUNKS = [
+    *(coupled, gradient_penalty, adaptive_weight),
+    *(checkpointed, checkpointed_reentrant, changed_in_place),
+]
+
+
+@pytest.mark.parametrize("reduction", [None, "whole"])
+@pytest.mark.parametrize("loss", IN_CHUNKS)
+def test_the_model_never_gets_the_whole_batch(loss, reduction):
+    model, x = mlp(), rows()
+    expected = unsplit(model, loss, x)
+    cap(model[0], 4)
+    report = Accumulator(model, loss, grad_accum=3, reduction=reduction).backward(x)
+    assert_matches(report, model, expected)
+
+
+def hook_that_appends(model, x):
+    features = []
+    with model[1].register_forward_hook(lambda _, __, output: features.append(output)):
+        return coupled(model, x) + sum(map(spread, features))
+
+
+def hook_that_detaches(model, x):
+    features = []
+    with model[0].register_forward_hook(lambda _, __, output: features.append(output.detach())):
+        return coupled(model, x) * features[0].std()
+
+
+def hook_that_reduces(model, x):
+    penalties = []
+    with model[1].register_forward_hook(lambda _, __, output: penalties.append(output.std())):
+        return coupled(model, x) + sum(penalties)
+
+
+def hook_that_measures(model, x):
+    scales = []
+    with model[1].register_forward_hook(lambda _, __, y: scales.append(y.detach().std())):
+        return coupled(model, x) / scales[-1]
+
+
+def hook_that_steers(model, x):
+    with model[0].register_forward_hook(lambda _, __, output: output * 1.0001):
+        return coupled(model, x)
+
+
+@pytest.mark.parametrize("reduction", [None, "whole"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        hook_that_appends,
+        hook_that_detaches,
+        hook_that_reduces,
+        hook_that_measures,
+        hook_that_steers,
+    ],
+)
+def test_hooks_work_as_on_the_whole_batch(loss, reduction):
+    assert_exact(mlp(), loss, reduction=reduction)
+
+
+class Net(nn.Module):
+    """`finish(net, features, outputs)` ends its forward pass."""
+
+    def __init__(self, finish):
+        super().__init__()
+        self.body, self.head, self.finish, self.stored = mlp(), mlp(3), finish, None
+
+    def forward(self, x):
+        features = self.body(x)
+        return self.finish(self, features, self.head(features))
+
+
+@pytest.mark.parametrize("stored", [torch.std, torch.tanh, lambda x: x.detach().std()])
+def test_what_a_module_stores_for_the_loss_is_of_the_whole_batch(stored):
+    def finish(net, features, outputs):
+        net.stored = stored(features)
+        return outputs
+
+    assert_exact(Net(finish), lambda m, x: coupled(m, x) * m.stored.sum())
+
+
+def test_a_module_may_store_a_distribution():
+    def finish(net, features, outputs):
+        net.stored = Normal(features, 1.0)
+        return outputs
+
+    assert_exact(Net(finish), lambda m, x: spread(m(x) * m.stored.mean), reduction="whole")
+
+
+def test_a_buffer_that_follows_the_data_is_updated_once():
+    def finish(net, _, outputs):
+        net.centre.lerp_(outputs.detach().mean(0), 0.5)
+        return outputs
+
+    model = Net(finish)
+    model.register_buffer("centre", on_device(torch.zeros(3, dtype=torch.float64)))
+    assert_exact(model, lambda m, x: spread(m(x) * m.centre.clone()))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_call_inside_jvp_keeps_its_tangent():
+    def loss(model, x):
+        with torch.no_grad():
+            centre = model(x).mean(0)
+            slopes = torch.func.jvp(model, (x,), (torch.ones_like(x),))[1]
+        return spread(model(x) * slopes - centre)
+
+    assert_exact(mlp(), loss, steps=1, reduction="whole")
+
+
+def test_a_replay_uses_the_attention_kernel_that_the_loss_chose():
+    def attend(_, features, outputs):
+        tokens = torch.stack([features, outputs], 1)[:, None]
+        return functional.scaled_dot_product_attention(tokens, tokens, tokens).sum((1, 2))
+
+    assert_exact(Net(attend), sdpa_kernel(SDPBackend.MATH)(gradient_penalty), steps=1)
+
+
+USES = [
+    lambda policy: policy.entropy(),
+    lambda policy: kl_divergence(policy, Normal(0, 1)),
+    lambda policy: policy.mean if isinstance(policy, Normal) else 1,
+]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_module_may_return_a_distribution(use):
+    def loss(model, x):
+        policy, values = model(x)
+        return spread(use(policy) * values)
+
+    assert_exact(Net(lambda _, features, outputs: (Normal(outputs, outputs.exp()), features)), loss)
+
+
+def saliency(features, outputs):
+    total = spread(outputs) + features.square().mean()
+    return total + torch.autograd.grad(total, features, create_graph=True)[0].norm()
+
+
+def class_activation(features, outputs):
+    return spread(features * torch.autograd.grad(outputs.sum(), features, retain_graph=True)[0])
+
+
+def reversed_gradient(features, outputs):
+    features.register_hook(torch.neg)
+    return spread(outputs) + features.square().mean()
+
+
+@pytest.mark.parametrize("loss", [saliency, class_activation, reversed_gradient])
+def test_one_output_gets_the_gradient_of_another_that_is_made_from_it(loss):
+    assert_exact(Net(lambda _, *both: both), lambda m, x: loss(*m(x)), reduction="whole")
+
+
+def test_a_switch_around_one_call_holds_in_its_replay():
+    def loss(model, x):
+        model.eval()
+        model.stored = 2.0
+        first = model(x)
+        model.train()
+        model.stored = 1.0
+        model.body.requires_grad_(False)
+        second = model(x)
+        model.body.requires_grad_(True)
+        return spread(first * second)
+
+    model = Net(lambda net, _, outputs: outputs * net.stored + net.training)
+    assert_exact(model, loss)
+    assert model.training and model.stored == 1.0
+
+
+@pytest.mark.parametrize("loss", [coupled, gradient_penalty, checkpointed])
+def test_dropout_and_batchnorm_groups_run_once_as_far_as_anyone_can_tell(loss):
+    model, x = mlp(between=[nn.BatchNorm1d(8), nn.Dropout()]), rows()
+    reference = copy.deepcopy(model)
+    reference.forward = lambda x: torch.cat([nn.Sequential(*reference)(p) for p in x.split(4)])
+    torch.manual_seed(1)
+    expected = loss(reference, on_device(x))
+    expected.backward()
+    following = torch.rand(3, device=current_device())
+    torch.manual_seed(1)
+    report = Accumulator(model, loss, grad_accum=3, batchnorm_group=4).backward(x)
+    assert_matches(report, model, (expected, gradient(reference)))
+    assert torch.equal(torch.rand(3, device=current_device()), following)
+    assert relative_error(model[1].running_var, reference[1].running_var) < 1e-9
+
+
+@pytest.mark.parametrize("loss", [lambda m, x: (m(x) - m(-x)).square().mean(), gradient_penalty])
+@pytest.mark.parametrize("norm", [parametrizations.spectral_norm, nn.utils.spectral_norm])
+def test_spectral_norm_iterates_as_on_the_whole_batch(norm, loss):
+    model = mlp()
+    norm(model[0])
+    assert_exact(model, loss)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_a_weight_that_is_computed_in_each_call_does_not_keep_the_model_whole(norm):
+    model = mlp()
+    norm(model[0])
+    cap(model[0], 4)
+    assert Accumulator(model, coupled, grad_accum=3).backward(rows()).whole_loss
+
+
+def test_autocast_and_a_scaler_apply_to_the_replays():
+    model, x = mlp().float(), rows(dtype=torch.float32)
+    kind, scaler = current_device().type, torch.amp.GradScaler(current_device().type, 64.0)
+    expected = unsplit(model, torch.autocast(kind, torch.float16)(coupled), x)
+    accumulator = Accumulator(model, coupled, grad_accum=3, precision="fp16", scaler=scaler)
+    accumulator.backward(x)
+    assert relative_error(gradient(model) / 64, expected[1]) < 5e-3
+
+
+class Prompted(nn.Linear):
+    def forward(self, x, prompt):
+        return super().forward(x) + prompt
+
+
+def test_bf16_gradients_lose_nothing_in_many_parts():
+    def loss(model, x):
+        return model(x, model.bias * 2).to(torch.float64).sum(0).norm()
+
+    model, x = on_device(Prompted(4, 3)).bfloat16(), (rows(256) / 8 + 1).bfloat16()
+    exact = unsplit(copy.deepcopy(model).double(), loss, x.double())[1]
+    Accumulator(model, loss, grad_accum=128, reduction="whole").backward(x)
+    assert relative_error(gradient(model), exact) < 6e-3
+
+
+@cpu_only
+def test_a_compiled_model_stays_compiled_in_its_chunks():
+    def backend(graph, inputs):
+        return lambda *args: (runs.append(1), graph(*args))[1]
+
+    model, x, runs = mlp(), rows(), []
+    accumulator = Accumulator(torch.compile(model, backend=backend), coupled, grad_accum=3)
+    assert_matches(accumulator.backward(x), model, unsplit(model, coupled, x))
+    assert len(runs) == 6
+
+
+@pytest.mark.parametrize("setting", ["auto", NO_PROBE], ids=["probe", "no probe"])
+def test_a_real_limit_is_kept(setting):
+    model, x = mlp(hidden=scaled(64)), rows(64)
+    expected = unsplit(model, coupled, x)
+    accumulator = Accumulator(
+        model, coupled, grad_accum=setting, memory_limit=scaled_limit(64 * KIB)
+    )
+    report = accumulator.backward(x)
+    assert report.grad_accum > 1
+    assert_matches(report, model, expected)
+
+
+@cpu_only
+@pytest.mark.parametrize("loss", [coupled, gradient_penalty])
+def test_an_oom_at_any_allocation_leaves_no_trace(loss):
+    template, x = mlp(), rows(8)
+    expected, setting = unsplit(template, loss, x), Auto(probe=False, max_microbatch_size=4)
+    with FailOnce(10**9) as counter:
+        Accumulator(copy.deepcopy(template), loss, grad_accum=setting).backward(x)
+    allocations = 10**9 - counter.left
+    for number in range(0, allocations, allocations // 10):
+        model = copy.deepcopy(template)
+        accumulator = Accumulator(model, loss, grad_accum=setting)
+        with FailOnce(number):
+            report = accumulator.backward(x)
+        assert_matches(report, model, expected)
+
+
+def test_one_batch_from_a_generator_runs_whole_and_says_so_once(caplog):
+    model, x = mlp(), rows()
+    accumulator = Accumulator(model, coupled, grad_accum=3)
+    with caplog.at_level(logging.INFO, "autoaccum"):
+        for _ in range(2):
+            model.zero_grad()
+            assert_matches(accumulator.backward_all(iter([x])), model, unsplit(model, coupled, x))
+    assert sum("whole batch" in message for message in caplog.messages) == 1
+
+
+def test_a_resumed_run_gives_the_same_bits():
+    model, x = mlp(between=[nn.Dropout()]), rows()
+    unbroken, resumed = (Accumulator(model, coupled, grad_accum=3) for _ in range(2))
+    for _ in range(3):
+        unbroken.backward(x)
+    resumed.load_state_dict(unbroken.state_dict())
+    gradients = []
+    for accumulator in (unbroken, resumed):
+        model.zero_grad()
+        torch.manual_seed(1)
+        accumulator.backward(x)
+        gradients.append(gradient(model))
+    assert torch.equal(*gradients)
+
+
+def test_metrics_get_the_outputs_of_the_whole_batch():
+    model, x, heard = mlp(), rows(), []
+    accumulator = Accumulator(model, coupled, grad_accum=Auto(max_microbatch_size=4))
+    report = accumulator.evaluate([x], lambda outputs, _: heard.append(outputs))
+    assert relative_error(report.loss, coupled(model, on_device(x))) < 1e-9
+    assert relative_error(torch.cat(heard), model(on_device(x))) < 1e-9
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_nothing_waits_for_the_garbage_collector(trains):
+    def loss(model, x):
+        outputs = model(x := x.clone())
+        seen.extend(weakref.ref(t.untyped_storage()) for t in (x, outputs))
+        return spread(outputs)
+
+    model, seen = mlp(), []
+    accumulator = Accumulator(model, loss, grad_accum=Auto(max_microbatch_size=4))
+    gc.disable()
+    try:
+        for _ in range(2):
+            accumulator.backward(rows()) if trains else accumulator.evaluate([rows()], lambda *_: 0)
+            assert not any(ref() is not None for ref in seen)
+    finally:
+        gc.enable()
+
+
+def in_parts(loss, parts):
+    return lambda model, x: sum(loss(model, part) for part in x.chunk(parts)) / parts
+
+
+class Centred(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x).tanh()
+        return (hidden - hidden.mean(0))[:, :3] + hidden[:, :3]
+
+
+@pytest.mark.parametrize("setting", ["auto", 16])
+@pytest.mark.parametrize("cause", ["inputs and outputs", "layer Centred"])
+def test_what_does_not_fit_whole_goes_on_in_parts_with_one_warning(cause, setting):
+    wide = Centred if "layer" in cause else nn.Linear
+    model, x = on_device(nn.Sequential(nn.Linear(4, 4), wide(4, scaled(256))).double()), rows(64)
+    accumulator = Accumulator(
+        model, coupled, grad_accum=setting, memory_limit=scaled_limit(128 * KIB)
+    )
+    with pytest.warns(SplitWarning, match=cause) as caught:
+        reports = [accumulator.backward(x) for _ in range(2)]
+    assert len(caught) == 1 and reports[-1].grad_accum < len(x)
+    model.zero_grad()
+    assert_matches(accumulator.backward(x[:4]), model, unsplit(model, coupled, x[:4]))
+
+
+def short_of_memory(shortage):
+    def loss(model, x):
+        if shortage and len(x) > shortage[0]:
+            raise oom()
+        return coupled(model, x)
+
+    return loss
+
+
+def test_the_loss_runs_whole_again_once_memory_is_back():
+    model, x, shortage = mlp(), rows(), [4]
+    accumulator = Accumulator(model, short_of_memory(shortage), grad_accum=3)
+    with pytest.warns(SplitWarning, match="do not fit"):
+        assert_matches(accumulator.backward(x), model, unsplit(model, in_parts(coupled, 3), x))
+    shortage.clear()
+    for _ in range(4):
+        model.zero_grad()
+        assert_matches(accumulator.backward(x), model, unsplit(model, coupled, x))
+
+
+@pytest.mark.parametrize("setting", [3, Auto(probe=False, max_microbatch_size=4)])
+def test_a_step_that_raises_does_not_cost_later_ones_their_exactness(setting):
+    model, x = mlp(), rows()
+    accumulator = Accumulator(model, coupled, grad_accum=setting)
+    for _ in range(3):
+        accumulator.backward(x)
+    with fail_in(model[0], bool), pytest.raises((torch.OutOfMemoryError, BatchDoesNotFitError)):
+        accumulator.backward(x)
+    model.zero_grad()
+    assert_matches(accumulator.backward(x), model, unsplit(model, coupled, x))
+
+
+def test_a_warning_in_evaluation_does_not_silence_the_one_in_training():
+    accumulator = Accumulator(mlp(), short_of_memory([6]), grad_accum=3)
+    with pytest.warns(SplitWarning, match='Pass `reduction="whole"`'):
+        accumulator.evaluate([rows(6), rows(6)])
+    with pytest.warns(SplitWarning, match="do not fit"):
+        accumulator.backward(rows())
+
+
+def test_a_loss_declared_whole_is_evaluated_batch_by_batch():
+    model, x = mlp(), rows()
+    setting = Auto(max_microbatch_size=2)
+    report = Accumulator(model, coupled, grad_accum=setting, reduction="whole").evaluate(x.chunk(2))
+    assert relative_error(report.loss, in_parts(coupled, 2)(model, on_device(x))) < 1e-9
+
+
+def test_a_loss_that_was_declared_whole_is_never_split():
+    accumulator = Accumulator(mlp(), short_of_memory([4]), reduction="whole")
+    with pytest.raises(BatchDoesNotFitError, match="needs the whole batch"):
+        accumulator.backward(rows())
