@@ -12,12 +12,16 @@ from autoaccum.step.containers import on_host
 from autoaccum.step.ledger import Ledger
 from autoaccum.step.objective import Objective
 from autoaccum.step.snapshot import Snapshot
-from autoaccum.step.terms import Key
-from autoaccum.step.trust import is_due
+from autoaccum.step.terms import Key, Rule
+from autoaccum.step.trust import Trust, is_due
 
 logger = logging.getLogger("autoaccum")
 
 _ENOUGH = 8  # Samples.
+
+
+def _constants(rule: Rule, trust: Trust) -> set[Key]:
+    return {key for key, role in rule.roles.items() if role.kind == "constant"} & trust.confirmed
 
 
 class Vetting:
@@ -52,6 +56,9 @@ class Vetting:
         logger.debug("The check at split step %d found: %s", objective.steps, finding)
         if self._is_for_news:  # What was confirmed under these names may have been other terms.
             trust = replace(trust, confirmed=trust.confirmed.difference(finding.errors))
+        elif self._wanted and _constants(objective.rule, trust) - _constants(finding.rule, trust):
+            # It could turn back just as quietly, and a constant looks like a count.
+            finding.suspicion = "one of its divisors is a constant at some steps only"
         if finding.rule.reads_otherwise(objective.rule, objective.trust.confirmed):
             trust = replace(trust, graphs=frozenset(), structures=frozenset())
         objective.rule, objective.errors = finding.rule, finding.errors

@@ -65,10 +65,6 @@ TURNS = {
         lambda m, b: entropy(m, b) + penalty(m),
         lambda m, b: entropy(m, b) + masked(m, b),
     ),
-    "a constant tensor and a count": (
-        lambda m, b: masked(m, b) / torch.tensor(32, device=b["x"].device),
-        masked_mean,
-    ),
 }
 
 
@@ -82,6 +78,17 @@ def test_losses_that_take_turns_keep_their_own_weights(losses):
     for turn in (0, 0, 0, 1, 0, 1, 0):
         batch = sequences(6, empty=(0, 1)) | {"turn": turn}
         assert not assert_exact(accumulator, model, loss, batch).whole_loss
+
+
+def test_a_divisor_that_is_a_constant_at_some_steps_only():
+    def loss(model, batch):
+        constant = torch.tensor(32, device=batch["x"].device)
+        return masked(model, batch) / (batch["mask"].sum() if batch["turn"] else constant)
+
+    model = mlp()
+    accumulator = Accumulator(model, loss, grad_accum=2)
+    for turn in (0, 0, 0, 1, 0):
+        assert_exact(accumulator, model, loss, sequences(6, empty=(0, 1)) | {"turn": turn})
 
 
 def test_a_figure_of_the_batch_that_is_only_logged_raises_no_doubt():
