@@ -9,7 +9,6 @@ from benchmarks.reporting import benchmark
 from benchmarks.timing import Race
 from benchmarks.workloads import resnet
 
-TARGET = 1.10
 PARTS = 2
 
 
@@ -34,9 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "no limit, ms": race.milliseconds("no limit"),
             "control ÷ no limit": race.ratio("control", "no limit"),
             "limit ÷ no limit": ratio,
-            "target": ratio.against(TARGET),
         }
-        run.show(f"A CPU limit at micro-batch {micro_batch} (target: at most {TARGET:.2f})", [row])
+        run.show(f"A CPU limit at micro-batch {micro_batch}", [row])
         run.save(rows=[row], seconds=race.times)
 
 

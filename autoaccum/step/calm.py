@@ -87,7 +87,8 @@ def _without_chance(func: Any, args: Any, kwargs: dict[str, Any], level: float) 
     if func is torch.normal:
         kwargs.pop("generator", None)
         named = [kwargs.pop(name) for name in ("mean", "std", "size") if name in kwargs]
-        mean, std, *size = [*args, *named, *[1.0] * (len(args) + len(named) == 1)]
+        given: list[Any] = [*args, *named]
+        mean, std, *size = given if len(given) > 1 else [*given, 1.0]
         value = mean + level * std
         return torch.full(size[0], float(value), **kwargs) if size else value.detach()
     if func is functional.gumbel_softmax:

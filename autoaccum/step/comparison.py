@@ -208,11 +208,8 @@ class Comparison:
             finding.confirmed |= {key for key in keys if active.count(key) > 1}
         elif agreement.differs:
             what = "value" if self.by_value else "gradient"
-            gap = (
-                f"{agreement.error:.0%}"
-                if 0.01 <= agreement.error < 100
-                else f"{agreement.error:.0e}"
-            )
+            error = agreement.error
+            gap = f"{error:.0e}" if error < 0.01 else f"{error:.0%}" if error < 100 else "far"
             text = f"the {what} of one of its terms is {gap} off when it is computed in parts"
             if agreement.error < _SLIGHT:
                 finding.suspicion = text

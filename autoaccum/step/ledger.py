@@ -99,7 +99,7 @@ class Ledger:
         return where(count == 0, 0.0, count + self.offsets[key]) if key in self.offsets else count
 
     def has_counted(self, key: Key) -> bool:
-        return bool(self.totals[key]) and self.counts[key] != 0
+        return bool(self.totals[key] and self.counts[key] != 0)
 
     def loss(self) -> Number:
         shares = [ratio(total, self.divisor(key)) for key, total in self.totals.items()]
