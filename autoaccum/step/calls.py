@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from autoaccum.step import call_hook
 from autoaccum.step.containers import children, is_sequence, rebuilt
@@ -50,6 +51,36 @@ def rows_of(leaf: Any) -> int:
     )
 
 
+def _may_be_indices(table: Tensor) -> bool:
+    is_mask = table.dtype is torch.bool or table.shape[1:2] == table.shape[:1]
+    return not (table.requires_grad or (is_mask and table.dtype is not torch.int64))
+
+
+def _has_items(value: Any, rows: int) -> bool:
+    """Whether it holds a list of tensors with one for each row."""
+    items = [] if isinstance(value, Tensor) or is_plain(value) else children(value) or []
+    if is_sequence(value) and len(items) == rows and any(map(rows_of, flatten(value))):
+        return rows > 1 and any(rows_of(leaf) != rows for leaf in flatten(value))
+    return any(_has_items(child, rows) for _, child in items)
+
+
+class BoundsChecked(TorchFunctionMode):
+    """Raises for a row that is not there, where a GPU would lose its context."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        index: Any = None
+        if name == "__getitem__":
+            index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+        elif name.startswith(("index_select", "index_add", "gather", "scatter")) and args[2:]:
+            index = args[2] if isinstance(args[1], int) and args[1] == 0 else None
+        is_index = isinstance(index, Tensor) and index.dtype in (torch.int64, torch.int32)
+        can_be_read = is_index and not torch._C._are_functorch_transforms_active()
+        if can_be_read and args[0].ndim and (index >= len(args[0])).any():
+            raise IndexError("An argument points at a row outside these.")
+        return func(*args, **(kwargs or {}))
+
+
 class Call:
     """A module and its arguments, whose rows are the samples' or a multiple of them, if any are."""
 
@@ -66,6 +97,13 @@ class Call:
     def is_repeatable(self) -> bool:
         """False with an unknown object, such as a cache, which each run might change."""
         return all(is_plain(leaf) or isinstance(leaf, _UNCHANGING) for leaf in self.leaves)
+
+    @property
+    def may_point_at_rows(self) -> bool:
+        """Whether an argument that would stay whole might index the rows, as edges or boxes do.
+        An index out of range can crash the process, so such a call is never tried in parts."""
+        tables = (x for x in self.leaves if isinstance(x, Tensor) and 1 < rows_of(x) != self.rows)
+        return any(map(_may_be_indices, tables)) or _has_items(self._arguments, self.rows)
 
     def with_rows(self) -> tuple[int, ...]:
         return tuple(i for i, leaf in enumerate(self.leaves) if rows_of(leaf) == self.rows)

@@ -19,7 +19,7 @@ from autoaccum.step import engine
 from autoaccum.step.attempts import Again
 from autoaccum.step.attributes import SavedAttributes, is_torchs_own
 from autoaccum.step.batchnorm import uses_batch_statistics
-from autoaccum.step.calls import Call, flatten, is_plain, rows_of, unflatten
+from autoaccum.step.calls import BoundsChecked, Call, flatten, is_plain, rows_of, unflatten
 from autoaccum.step.calm import Calm
 from autoaccum.step.modes import outside_our_modes, uncompiled
 from autoaccum.step.recording import graph_without_activations, lacks_activations
@@ -113,9 +113,8 @@ class Recipes:
         if (kind, with_rows) not in known:
             if self._restarts >= _MOST_RESTARTS:
                 return None
-            known[kind, with_rows] = (
-                self._find(call, samples, chunk) if call.is_repeatable else None
-            )
+            is_safe = call.is_repeatable and not call.may_point_at_rows
+            known[kind, with_rows] = self._find(call, samples, chunk) if is_safe else None
         return known[kind, with_rows]
 
     def _find(self, call: Call, samples: int, chunk: int) -> Recipe | None:
@@ -296,7 +295,7 @@ class _Trial:
         keeps_activations = self._with_gradients or self._differentiates
         with engine.own_saved_tensors() if keeps_activations else graph_without_activations(), kept:
             inputs = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in inputs]
-            with Calm():
+            with BoundsChecked(), Calm():
                 outputs, arguments = self._call.run(inputs)
         self._note_changes(outputs, arguments, inputs)
         if any(leaf._version for leaf in inputs if isinstance(leaf, Tensor)):

@@ -28,9 +28,12 @@ def check_shared_passes(rank, kind, device):
     ]:
         backlog.MOST_BYTES = (kept + 0.5) * backlog._PER_BATCH
         expected = unsplit(plain, loss, (tokens, targets))
+        pieces = [share((tokens, targets), [2, 3, 5], index) for index in held[rank]]
+        accumulator.backward_all(iter(pieces))  # Checks make passes of their own.
+        accumulator._training.steps = 8
         model.zero_grad()
         passes.clear()
-        batches = (share((tokens, targets), [2, 3, 5], index) for index in held[rank])
+        batches = iter(pieces)
         assert_joined(accumulator.backward_all(batches), model, expected)
         assert each is None or len(passes) == each * len(held[rank if kind == "ddp" else 1])
 

@@ -486,3 +486,32 @@ def test_a_loss_that_was_declared_whole_is_never_split():
     accumulator = Accumulator(mlp(), short_of_memory([4]), reduction="whole")
     with pytest.raises(BatchDoesNotFitError, match="needs the whole batch"):
         accumulator.backward(rows())
+
+
+class Neighbours(nn.Module):
+    """Adds to each row others that its second argument points at."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.rows = mlp(), []
+
+    def forward(self, x, index):
+        self.rows.append(len(x))
+        hidden = self.net(x)
+        if index.ndim == 1:
+            return hidden + hidden[index]
+        return hidden.index_add(0, index[0], hidden[index[1]])
+
+
+@pytest.mark.parametrize("edges", [False, True])
+def test_indices_of_rows_never_reach_a_kernel_out_of_range(edges):
+    def loss(model, x):
+        partners = torch.arange(len(x), device=x.device).flip(0)
+        index = torch.stack([partners, partners.roll(1)]) if edges else partners
+        return model(x, index).square().mean()
+
+    model, x = Neighbours(), torch.randn(12, 4).double()
+    expected = unsplit(model, loss, x)
+    report = Accumulator(model, loss, grad_accum=3, reduction="whole").backward(x)
+    assert_matches(report, model, expected)
+    assert not edges or set(model.rows) == {12}
