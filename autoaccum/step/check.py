@@ -15,7 +15,7 @@ from autoaccum.step.attempts import Again, attempt
 from autoaccum.step.batches import Batch, cut_rows
 from autoaccum.step.comparison import Comparison, Finding
 from autoaccum.step.containers import on_host
-from autoaccum.step.joining import join_batches
+from autoaccum.step.joining import copy_on_host, join_batches
 from autoaccum.step.objective import Objective
 from autoaccum.step.peers import Solo
 from autoaccum.step.snapshot import Snapshot
@@ -50,7 +50,7 @@ def check(
     if batch and (batch.refusal or batch.borrowed or space.device.type == "meta"):
         batch = None
     if batch and earlier:
-        batch = join_batches(space, [*earlier, space.batch(on_host(batch.data))]) or batch
+        batch = join_batches(space, [*earlier, copy_on_host(space, batch)]) or batch
     if space.peers.size > 1:
         batch, size = _with_other_ranks(objective, batch, size)
     finding = Finding(objective.rule)

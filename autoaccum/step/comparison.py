@@ -167,6 +167,7 @@ class Comparison:
         ]
         total = float(ledger.loss())
         scale = sum(abs(float(ratio(t.total, ledger.divisor(t.key)))) for own in found for t in own)
+        scale += abs(rule.constant) * len(parts)  # Each part rounds its sum with it.
         del parts, found
 
         self.objective.dtypes_seen |= dtypes

@@ -232,7 +232,8 @@ def _multiply(grads: list[Tensor], factor: Number) -> None:
 
 
 def _factor_for(factor: Number, device: torch.device, dtype: torch.dtype) -> Any:
-    if not isinstance(factor, Tensor):
-        return factor
     # The fused kernel wants the gradients' dtype, but half would round the factor.
-    return factor.to(device, torch.promote_types(dtype, torch.float32))
+    wide = torch.promote_types(dtype, torch.float32)
+    if isinstance(factor, Tensor):
+        return factor.to(device, wide)
+    return factor if wide is dtype else torch.full((), factor, dtype=wide, device=device)

@@ -8,10 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import uncounted
 from autoaccum.step.batches import Batch
-from autoaccum.step.containers import children, is_sequence, map_leaves, rebuilt
+from autoaccum.step.containers import children, is_sequence, map_leaves, on_host, rebuilt
 from autoaccum.step.workspace import Workspace
+
+
+def copy_on_host(space: Workspace, batch: Batch) -> Batch:
+    return space.batch(outlasting_oom(lambda: on_host(batch.data)))
 
 
 def join_batches(space: Workspace, batches: Sequence[Batch]) -> Batch | None:
@@ -25,10 +30,10 @@ def join_batches(space: Workspace, batches: Sequence[Batch]) -> Batch | None:
             joined = space.batch(_join([batch.data for batch in batches], sizes))
             bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
             parts = [joined.take(slice(*rows)) for rows in bounds if not joined.refusal]
+            fits = joined.samples == sum(sizes) and len(parts) == len(batches)
+            return joined if fits and all(map(_same, parts, (b.data for b in batches))) else None
         except (ValueError, RuntimeError, TypeError, IndexError):  # Their shapes or fields differ.
             return None
-        fits = joined.samples == sum(sizes) and len(parts) == len(batches)
-        return joined if fits and all(map(_same, parts, (b.data for b in batches))) else None
 
 
 def own_rows(outputs: Any, rows: slice, samples: int) -> Any:

@@ -107,7 +107,7 @@ class Stream(Training):
     def _choose_sharing(self, batch: Batch | None, found: list[Term]) -> None:
         many = sum(term.count is not None for term in found) > _FEW_MEANS
         self._shares = self._on_any_rank(many) and not self._on_any_rank(
-            not (_is_unchanged(batch) and self._backlog.copy(batch))
+            bool(batch and batch.was_changed()) or not self._backlog.copy(batch)
         )
 
     def keep(self) -> None:
@@ -198,12 +198,3 @@ class Stream(Training):
 def _floats(numbers: list[Number]) -> list[float]:
     read = iter(as_floats([number for number in numbers if isinstance(number, Tensor)]))
     return [next(read) if isinstance(number, Tensor) else number for number in numbers]
-
-
-def _is_unchanged(batch: Batch | None) -> bool:
-    try:
-        if batch is not None:
-            batch.require_unchanged()
-    except RuntimeError:
-        return False
-    return True

@@ -8,7 +8,7 @@ from autoaccum.step.attempts import Again
 from autoaccum.step.batches import Batch
 from autoaccum.step.check import check
 from autoaccum.step.comparison import Finding
-from autoaccum.step.containers import on_host
+from autoaccum.step.joining import copy_on_host
 from autoaccum.step.ledger import Ledger
 from autoaccum.step.objective import Objective
 from autoaccum.step.snapshot import Snapshot
@@ -106,7 +106,7 @@ class Vetting:
         if self._is_scheduled and self._checked < _ENOUGH:
             self._is_due = self._samples + samples >= 2 * self._checked
             if batch and not (batch.refusal or batch.borrowed):
-                self._small.append(self._objective.space.batch(on_host(batch.data)))
+                self._small.append(copy_on_host(self._objective.space, batch))
         else:
             self._small = []
         self.finding, self._wanted, self._is_for_news = None, set(), False

@@ -60,13 +60,18 @@ def declared(model, batch):
     return [Loss(total / STEPS, (y >= 0).sum()) for total, y in entropies]
 
 
+def is_checking():
+    return torch._C._len_torch_function_stack() > 0
+
+
 def run(model, loss, batches, grad_accum=2):
-    """The report, and the backward passes of the step."""
-    passes, accumulator = [], Accumulator(model, loss, grad_accum=grad_accum)
+    """The report, and the backward passes of the step beside those of its checks."""
+    checking, accumulator = [], Accumulator(model, loss, grad_accum=grad_accum)
     accumulator.backward_all(in_batches(sequences(4), 4))  # The first step also studies the loss.
     model.zero_grad()
-    with model[0].weight.register_post_accumulate_grad_hook(passes.append):
-        return accumulator.backward_all(batches), len(passes)
+    weight = model[0].weight
+    with weight.register_post_accumulate_grad_hook(lambda _: checking.append(is_checking())):
+        return accumulator.backward_all(batches), checking.count(False)
 
 
 @pytest.mark.parametrize("container", [list, iter])
@@ -189,7 +194,7 @@ def test_an_oom_in_either_run_retries_its_batch(failing):
         unsplit(model, entropy, batch),
         Accumulator(model, entropy, grad_accum=Auto(probe=False)),
     )
-    with fail_in(model, lambda _: next(calls) == failing, "backward"):
+    with fail_in(model, lambda _: not is_checking() and next(calls) == failing, "backward"):
         report = accumulator.backward_all(in_batches(batch))
     assert_matches(report, model, expected)
     assert report.retries == 1
