@@ -59,12 +59,12 @@ def plain_cutting(job: Job) -> None:
     return None
 
 
-def with_autoaccum(job: Job, loss: Any = compute_loss) -> History:
+def with_autoaccum(job: Job) -> History:
     return Trainer(
         job.model,
         job.loader(job.batch_size),
         optimizers=job.optimizer,
-        compute_loss=loss,
+        compute_loss=compute_loss,
         grad_accum=Auto(max_microbatch_size=job.micro_batch_size),
         device=job.device,
         progress=False,

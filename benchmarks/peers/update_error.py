@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from autoaccum import SplitWarning, TwoStage
+from autoaccum import SplitWarning
 from benchmarks.models import IGNORED, Batch, Supervised, cross_entropy
 from benchmarks.peers.accelerate_loop import with_accelerate
 from benchmarks.peers.job import Job, plain_joining, samples_of, with_autoaccum
@@ -99,10 +99,6 @@ def cases() -> Iterator[Case]:
     padding = torch.arange(TOKENS) >= torch.randint(2, TOKENS + 1, (SAMPLES, 1))
     weight = float(CLASS_WEIGHTS[rows["labels"]].sum())
     total_weighted = functools.partial(weighted, reduction="sum")
-    two_stage = TwoStage(
-        lambda model, piece: model.network(piece["inputs"]),
-        lambda _, pairs: in_batch_negatives(pairs),
-    )
     tokens = torch.randint(64, (SAMPLES, TOKENS))
 
     yield Case("mean over samples", mlp(), rows, {})
@@ -122,7 +118,7 @@ def cases() -> Iterator[Case]:
         "in-batch negatives",
         mlp(in_batch_negatives),
         batch(2),
-        {"autoaccum": functools.partial(with_autoaccum, loss=two_stage)},
+        {},
     )
     yield Case("BatchNorm", mlp(cross_entropy, nn.BatchNorm1d(16)), rows, {})
 
