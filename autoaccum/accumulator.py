@@ -19,13 +19,14 @@ from autoaccum.step.attempts import Search, attempt
 from autoaccum.step.backward import Training
 from autoaccum.step.batches import Batch, SplitBatch
 from autoaccum.step.containers import map_tensors
+from autoaccum.step.evaluation import Evaluation, OnOutputs
 from autoaccum.step.inference import Function, Inference, default_prediction
 from autoaccum.step.job import Job
 from autoaccum.step.modes import eval_mode, with_gradients
 from autoaccum.step.objective import ComputeLoss, DefaultLoss, Objective, choose_loss
 from autoaccum.step.one_batch import OneBatch
 from autoaccum.step.parallel import ranks_of
-from autoaccum.step.scoring import Evaluation, MayBeOneBatch, OnOutputs, Scoring
+from autoaccum.step.scoring import MayBeOneBatch, Scoring
 from autoaccum.step.snapshot import RandomState, Snapshot
 from autoaccum.step.stream import Stream
 from autoaccum.step.two_stage import TwoStage, TwoStageEvaluation, TwoStageTraining

@@ -88,7 +88,8 @@ def _without_chance(func: Any, args: Any, kwargs: dict[str, Any], level: float) 
         kwargs.pop("generator", None)
         named = [kwargs.pop(name) for name in ("mean", "std", "size") if name in kwargs]
         given: list[Any] = [*args, *named]
-        mean, std, *size = given if len(given) > 1 else [*given, 1.0]
+        given += [1.0] * (len(given) == 1)
+        mean, std, *size = given
         value = mean + level * std
         return torch.full(size[0], float(value), **kwargs) if size else value.detach()
     if func is functional.gumbel_softmax:

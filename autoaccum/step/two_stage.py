@@ -12,8 +12,9 @@ from autoaccum.step import engine, terms
 from autoaccum.step.backward import Training
 from autoaccum.step.batches import Batch
 from autoaccum.step.containers import detached, joined, map_tensors, moved, on_host, tensors_in
+from autoaccum.step.evaluation import Evaluation
 from autoaccum.step.numbers import as_number
-from autoaccum.step.scoring import Evaluation, Scoring
+from autoaccum.step.scoring import Scoring
 from autoaccum.step.snapshot import RandomState, Snapshot
 from autoaccum.step.workspace import Piece
 
