@@ -291,10 +291,13 @@ def _is_squared_norm(power: Any) -> bool:
 
 def _silence_when_empty(nodes: tuple[Any, ...], count: Number) -> None:
     # Targets whose classes all weigh nothing get a gradient of 0/0.
+    def silence(grads: Any, _: Any) -> tuple[Tensor]:
+        is_known = not isinstance(count, Tensor)
+        return (torch.zeros_like(grads[0]) if is_known else grads[0].masked_fill(count == 0, 0),)
+
     if isinstance(count, Tensor) or count == 0:
-        empty = torch.as_tensor(count == 0)
         for node in nodes:
-            node.register_hook(lambda grads, _: (grads[0].masked_fill(empty, 0),))
+            node.register_hook(silence)
 
 
 def _is_real_tensor(other: Any) -> bool:
