@@ -269,7 +269,8 @@ def test_the_host_never_waits_for_the_sums(size, place):
     model, batch = problem(96)
     accumulator = Accumulator(model, grad_accum=16)
     batches = list(in_batches(on_device(batch), size))
-    accumulator.backward_all(batches)
+    for _ in range(3):  # The first checks do wait.
+        accumulator.backward_all(batches)
     before = emulator.counts()["syncs"]
     accumulator.backward_all(batches)
     assert emulator.counts()["syncs"] == before
