@@ -113,6 +113,8 @@ class Ledger:
             return False
         if not self.rows:
             return True
+        if self.offsets and self.penalties:  # Counts with an offset give weights that exceed 1.
+            return False
         if all(count is None for count in self.counts.values()):
             return True
         if any(isinstance(count, Tensor) for count in self.counts.values()):

@@ -126,6 +126,7 @@ LOSSES = {
     "scaled and negated": lambda m, b: 1 - 0.5 * squares(m, b).mean() / 3,
     "two sums over length": lambda m, b: (masked(m, b) + m(b["x"]).abs().sum()) / len(b["x"]),
     "mean and penalty": lambda m, b: entropy(m, b) + penalty(m),
+    "epsilon and penalty": lambda m, b: LOSSES["masked mean, epsilon"](m, b) + penalty(m),
     "penalty first": lambda m, b: penalty(m) + squares(m, b).mean(),
     "sum and penalty": lambda m, b: masked(m, b) + penalty(m),
     "sum and orthogonality": lambda m, b: masked(m, b) + orthogonality(m),
