@@ -67,7 +67,7 @@ class Chunked:
         results = _Results([cut and cut.axis for cut in self.cuts])
         with self.replaying():
             for chunk in range(self.chunks):
-                results.add(self._backward(chunk, inputs, _rows(grads, cuts, chunk), ranks))
+                results.add(self._backward(chunk, inputs, chunk_of(grads, cuts, chunk), ranks))
         if not any(tensor is not None and tensor.requires_grad for tensor in inputs):
             return [None] * len(inputs)
         return results.joined(self).tensors
@@ -97,7 +97,7 @@ class Chunked:
     def _take(self, inputs: Tensors, chunk: int) -> Tensors:
         return [
             None if rows is None else rows.requires_grad_(whole.requires_grad)
-            for rows, whole in zip(_rows(inputs, self.cuts, chunk), inputs, strict=True)
+            for rows, whole in zip(chunk_of(inputs, self.cuts, chunk), inputs, strict=True)
         ]
 
     def _backward(self, chunk: int, inputs: Tensors, grads: Tensors, ranks: int) -> Tensors:
@@ -111,7 +111,7 @@ class Chunked:
         return [grad if grad is None or ranks == 1 else grad / ranks for grad in grads]
 
 
-def _rows(tensors: Tensors, cuts: list[Cut | None], chunk: int) -> Tensors:
+def chunk_of(tensors: Tensors, cuts: list[Cut | None], chunk: int) -> Tensors:
     def take(tensor: Tensor, cut: Cut | None) -> Tensor:
         return tensor if cut is None else tensor[(slice(None),) * cut.axis + (cut.chunks[chunk],)]
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from autoaccum.step.calls import is_plain
 from autoaccum.step.calm import Calm
 from autoaccum.step.modes import outside_our_modes
-from autoaccum.step.replay import Cut, Joined, Tensors
+from autoaccum.step.replay import Cut, Joined, Tensors, chunk_of
 from autoaccum.step.rowwise import Recipes
 from autoaccum.step.sketch import WIDTH, Jitter, fold
 from autoaccum.step.splitter import SplitCall, Splitter
@@ -37,10 +37,10 @@ class _Answer:
             or self._kind != _kind_of(split)
             or self._versions != _versions(outputs)
             or any(cut and chunk >= len(cut.chunks) for cut in self._cuts)
-            or not all(map(torch.equal, _chunk(self._inputs, self._cuts, chunk), split.inputs))
+            or not all(map(torch.equal, chunk_of(self._inputs, self._cuts, chunk), split.inputs))
         ):
             return None
-        rows = _chunk(outputs, cuts, chunk)
+        rows = chunk_of(outputs, cuts, chunk)
         return Joined([None if t is None else t.clone() for t in rows], cuts, differentiable)
 
 
@@ -56,13 +56,6 @@ def _versions(tensors: Tensors) -> list[int]:
     return [tensor._version for tensor in tensors if tensor is not None]
 
 
-def _chunk(tensors: Tensors, cuts: list[Cut | None], chunk: int) -> Tensors:
-    return [
-        tensor[(slice(None),) * cut.axis + (cut.chunks[chunk],)] if cut else tensor
-        for tensor, cut in zip(tensors, cuts, strict=True)
-    ]
-
-
 class Taps(Splitter):
     def __init__(self, space: Workspace, recipes: Recipes, level: float) -> None:
         super().__init__(space, recipes, 1, ())
@@ -74,7 +67,7 @@ class Taps(Splitter):
         self._part: int | None = None  # Which of the whole run's chunks this run is.
         self._answers: list[_Answer] = []  # Of the whole run, in order.
         self._answered = 0
-        self.calls: set[Hashable] = set()  # The modules of the latest run, and their rows' shapes.
+        self.calls: set[Hashable] = set()  # The modules of all runs so far, and their rows' shapes.
 
     def cover(self, cuts: Sequence[slice], jitter: Jitter | None, is_forward: bool) -> None:
         """Prepares for a run on these samples."""
