@@ -45,7 +45,6 @@ def in_own_process(name, folder):
         ("probe_split", True),
         ("probe_time", False),
         ("lengths", True),
-        ("limit_cost", False),
         ("flat_memory", False),
         ("checks", False),
     ],
@@ -58,6 +57,12 @@ def test_a_benchmark_prints_and_saves_a_verdict(name, plots, tmp_path, capsys):
     assert verdict in ("met", "missed", "unresolved")
     assert verdict in capsys.readouterr().out
     assert (tmp_path / f"{name}-quick.png").exists() == plots
+
+
+def test_the_cost_of_a_limit_is_reported_beside_a_control(tmp_path):
+    importlib.import_module("benchmarks.limit_cost").main(quick(tmp_path))
+    (row,) = results_of("limit_cost", tmp_path)["rows"]
+    assert {"limit ÷ no limit", "control ÷ no limit"} <= row.keys()
 
 
 @pytest.mark.parametrize("name", ["syncs", "launches"])
