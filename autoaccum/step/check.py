@@ -152,7 +152,7 @@ class _Check:
         return None
 
     def _real_parts(self, few: Comparison | None) -> bool:
-        """Compares the batch, or a quarter of it and so on. False if no more than `few` fit."""
+        """Compares the batch, or half of it and so on. False if no more than `few` fit."""
         batch, by_value = self._batch, not self._objective.trains
         room, least, samples = math.inf, 1, batch.samples
         if few and few.by_value == by_value:
@@ -172,7 +172,7 @@ class _Check:
                 if self._compare(cuts, by_value, taps=True, meter=meter):
                     self._memory.fitted = max(self._memory.fitted, load)
                     return True
-            self._finding.is_partial, samples = True, ceil_div(samples, 4)
+            self._finding.is_partial, samples = True, ceil_div(samples, 2)
         return False
 
     def _always_raises(self, size: int) -> bool:

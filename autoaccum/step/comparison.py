@@ -134,6 +134,8 @@ class Comparison:
         self._revive = True
         with self.meter or _NOTHING:
             whole = self._forward(self.cuts, restore=True)
+        if self.meter and 2 * self.meter.live > self.meter.limit:
+            raise torch.OutOfMemoryError("Out of memory: backward would take as much again.")
         self.draws = self._random.has_moved()
         self._revive, figures = whole.watcher.has_revived, self._figures(whole, rule)
         constants: list[float | None] = []

@@ -8,12 +8,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from autoaccum import Accumulator, Auto, Loss, SplitWarning
+from autoaccum import Accumulator, Auto, Loss, SplitWarning, memory_limit
 from tests.step.losses import LOSSES, entropy, masked, penalty, rows_of, sequences, squares
 from tests.step.test_transaction import FailOnce
 from tests.support import (
     assert_matches,
+    classification,
     cpu_only,
+    cross_entropy,
     each_device,
     gradient,
     mlp,
@@ -183,3 +185,17 @@ def test_an_oom_in_a_check_changes_no_result(number):
     assert failure.left < 0
     assert_matches(report, model, expected)
     assert not report.whole_loss
+
+
+@cpu_only
+@pytest.mark.parametrize("classes", [128, 192, 256, 320, 512])
+def test_a_check_takes_about_as_much_memory_as_its_step(classes):
+    def peak(reduction):
+        model.zero_grad()
+        with memory_limit(1.0, model) as memory:
+            Accumulator(model, cross_entropy, grad_accum=4, reduction=reduction).backward(batch)
+        return memory.peak
+
+    model = mlp(hidden=256, between=[torch.nn.Tanh() for _ in range(6)], outputs=classes)
+    batch = classification(1024)
+    assert peak(None) <= 1.1 * peak("mean")
