@@ -108,8 +108,12 @@ def when_gradient_is_read(tensor: Tensor, callback: Callable[[], None]) -> None:
     handle = tensor.register_hook(hook)
 
 
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def own_saved_tensors() -> contextlib.AbstractContextManager[Any]:
     """Keeps activations as usual, also inside `checkpoint` or a graph that keeps none."""
-    if _C._autograd._top_saved_tensors_default_hooks(True) is None:
+    if not has_saved_tensor_hooks():
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)

@@ -104,6 +104,7 @@ class Objective:
         self.check_memory = CheckMemory()
         self.recipes = Recipes(space, gradients=trains)
         self.too_large = math.inf  # The least batch, in elements, whose loss did not fit whole.
+        self.replays_all = False  # Whether the whole loss has lacked room for a chunk's graph.
         self.sideways_rows: set[int] = set()  # Of extra outputs with their samples on another axis.
         self.differs_by_rank = self.breaks_in_parts = self.is_announced = False
         self.counts_first = False  # Whether the last step's terms needed different weights.
@@ -222,11 +223,12 @@ class Objective:
             "trust": {k: sorted(v) if isinstance(v, frozenset) else v for k, v in trust.items()},
         }
         checks = {} if self.is_declared else {"checked": checked}
-        return {"rule": {}, "counts_first": self.counts_first, **checks}
+        ways = {"counts_first": self.counts_first, "replays_all": self.replays_all}
+        return {"rule": {}, **ways, **checks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """No gradient confirmed the "rule" of a state without "checked", so checks start anew."""
-        self.counts_first = state["counts_first"]
+        self.counts_first, self.replays_all = state["counts_first"], state.get("replays_all", False)
         if (checked := state.get("checked")) and not self.is_declared:
             self.steps = checked["steps"]
             self.too_large, self.breaks_in_parts, self.differs_by_rank = checked["obstacles"]

@@ -1,4 +1,7 @@
-"""Runs a function of rows in chunks without keeping its graph, and again in backward."""
+"""Runs a function of rows in chunks without keeping their graphs, and again in backward.
+
+The last chunk's graph may stay: backward starts with it, so there is still only one at a time.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -10,6 +13,7 @@ from torch import Tensor
 
 from autoaccum.step import engine
 from autoaccum.step.containers import moved, on_host
+from autoaccum.step.modes import replays_cuda_graphs
 from autoaccum.step.outputs import _own
 from autoaccum.step.peers import Solo
 from autoaccum.step.recording import graph_without_activations
@@ -23,6 +27,11 @@ class Cut(NamedTuple):
 
     axis: int
     chunks: Sequence[slice]
+
+
+class _Graph(NamedTuple):
+    inputs: Tensors
+    outputs: Tensors
 
 
 class Joined(NamedTuple):
@@ -46,6 +55,8 @@ class Chunked:
     refuse: Callable[[], Exception]
     differentiates: bool = False
     leaves: list[Tensor] = field(default_factory=list)  # What it uses beside its inputs.
+    keeps_last: bool = False
+    kept: list[_Graph] = field(default_factory=list, init=False)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         joined = self.forward(inputs)
@@ -55,19 +66,27 @@ class Chunked:
 
     def forward(self, inputs: Tensors) -> Joined:
         # With a graph, so that kernels and random draws are those of the replay.
-        results = _Results(self.axes)
+        results, replayed = _Results(self.axes), self.chunks - self.keeps_last
         with engine.own_saved_tensors() if self.differentiates else graph_without_activations():
-            for chunk in range(self.chunks):
-                results.add(self.run(chunk, self._take(inputs, chunk)))
+            for chunk in range(replayed):
+                results.add(self._graph(chunk, inputs).outputs)
+        if self.keeps_last:
+            self.kept.append(self._graph(replayed, inputs))
+            results.add(self.kept[0].outputs)
+            if replays_cuda_graphs(self.device):  # The next run would overwrite it.
+                self.kept.clear()
         return results.joined(self)
 
     def accumulate(self, inputs: Tensors, grads: Tensors, cuts: list[Cut | None]) -> Tensors:
         """Adds to the leaves' `.grad` chunk by chunk, and gives the inputs' gradients."""
-        ranks = self.peers.size  # Their gradients will be averaged, but are shares of a sum.
         results = _Results([cut and cut.axis for cut in self.cuts])
+        replayed = self.chunks - len(self.kept)
         with self.replaying():
-            for chunk in range(self.chunks):
-                results.add(self._backward(chunk, inputs, chunk_of(grads, cuts, chunk), ranks))
+            last = self._backward(replayed, inputs, grads, cuts) if self.kept else None
+            for chunk in range(replayed):
+                results.add(self._backward(chunk, inputs, grads, cuts))
+        if last is not None:
+            results.add(last)
         if not any(tensor is not None and tensor.requires_grad for tensor in inputs):
             return [None] * len(inputs)
         return results.joined(self).tensors
@@ -92,18 +111,25 @@ class Chunked:
             return [*map(_or_zeros, grads[:count], inputs, wanted), *grads[count:]]
 
         axes = [cut and cut.axis for cut in self.cuts] + [None] * len(self.leaves)
-        return replace(self, run=run, cuts=self.cuts + cuts, axes=axes, differentiates=True)
+        return replace(
+            self, run=run, cuts=self.cuts + cuts, axes=axes, differentiates=True, keeps_last=False
+        )
 
-    def _take(self, inputs: Tensors, chunk: int) -> Tensors:
-        return [
+    def _graph(self, chunk: int, inputs: Tensors) -> _Graph:
+        own = [
             None if rows is None else rows.requires_grad_(whole.requires_grad)
             for rows, whole in zip(chunk_of(inputs, self.cuts, chunk), inputs, strict=True)
         ]
+        return _Graph(own, self.run(chunk, own))
 
-    def _backward(self, chunk: int, inputs: Tensors, grads: Tensors, ranks: int) -> Tensors:
-        inputs = self._take(inputs, chunk)
+    def _backward(
+        self, chunk: int, inputs: Tensors, grads: Tensors, cuts: list[Cut | None]
+    ) -> Tensors:
+        ranks = self.peers.size  # Their gradients will be averaged, but are shares of a sum.
         with torch.enable_grad():
-            roots, seeds = _pairs(self.run(chunk, inputs), grads)
+            inputs, outputs = self.kept.pop() if self.kept else self._graph(chunk, inputs)
+        roots, seeds = _pairs(outputs, chunk_of(grads, cuts, chunk))
+        del outputs
         if roots:
             with self.backward_pass(roots):
                 engine.backward(roots, [seed * ranks for seed in seeds] if ranks > 1 else seeds)
@@ -206,6 +232,7 @@ class _Replay(torch.autograd.Function):
             zeros = (_or_zeros(None, p, bool(p._backward_hooks)) for p in function.leaves)
             return None, None, *function.accumulate(inputs, list(grads), ctx.cuts), *zeros
         # The loss differentiates this call itself, as a gradient penalty does.
+        function.kept.clear()
         needed = iter(engine.needed_inputs(ctx))
         wanted = [tensor is not None and next(needed) for tensor in [*inputs, *function.leaves]]
         with function.replaying():

@@ -61,9 +61,11 @@ class Splitter:
         cuts: Sequence[slice],
         peers: Solo | None = None,
         backward_pass: Callable[[list[Tensor]], Context] = contextlib.nullcontext,
+        keeps_last: bool = False,
     ) -> None:
         self.space, self.recipes, self.samples, self.cuts = space, recipes, samples, cuts
         self.peers, self.backward_pass = peers or Solo(), backward_pass
+        self.keeps_last = keeps_last  # The graph of each call's last chunk.
         self.interceptor = Interceptor(self.answer)
         self.is_in_chunk = False  # Still true after an error there.
         self.on_outputs: Callable[..., None] = lambda *_: None  # As a forward hook.
@@ -191,6 +193,9 @@ class SplitCall:
             {id(p): p for p in parameters if p is not None and p.requires_grad}.values()
         )
         self._differentiates = differentiates
+        # Under a `checkpoint`, the loss has asked for no activations to be kept.
+        can_keep = bool(self._chunks) and not engine.has_saved_tensor_hooks()
+        self._keeps_last = splitter.keeps_last and can_keep
 
     def chunked(self) -> Chunked:
         splitter, cut = self._splitter, self.recipe.cut
@@ -206,6 +211,7 @@ class SplitCall:
             refuse=self._refuse,
             differentiates=self._differentiates,
             leaves=self._leaves,
+            keeps_last=self._keeps_last,
         )
 
     def outputs(self, tensors: Tensors) -> Any:
@@ -259,7 +265,7 @@ class SplitCall:
         if not self._is_replaying:
             self._note(outputs, leaves, tensors, first_node)
             splitter.is_in_chunk = False
-        if chunk in (0, len(self._chunks) - 1):
+        if chunk in (0, len(self._chunks) - 1 - self._keeps_last):
             self._require_same_as_first_run(chunk, leaves)
         return [
             leaf if isinstance(leaf, Tensor) and (axis is not None or rows.start == 0) else None

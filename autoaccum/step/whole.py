@@ -103,27 +103,27 @@ class WholeLoss:
         cuts = (
             [slice(start + c.start, start + c.stop) for c in batch.cut(plan.parts)] if batch else []
         )
-        peers = space.peers if self._is_shared else None
-        splitter = Splitter(
-            space, self._objective.recipes, whole.samples, cuts, peers, backward_pass
+        objective, peers = self._objective, space.peers if self._is_shared else None
+        keeps_last = objective.trains and not objective.replays_all
+        self.splitter = splitter = Splitter(
+            space, objective.recipes, whole.samples, cuts, peers, backward_pass, keeps_last
         )
-        self.splitter = splitter
-        self._may_recompute = not plan.recompute and self._objective.trains
+        self._may_recompute = not plan.recompute and objective.trains
         self._is_unsplit = len(cuts) == 1 and not self._is_shared
         try:
             splitting = contextlib.nullcontext() if self._is_unsplit else splitter.active()
             with self._drawing_together(), splitting:
                 yield next(space.pieces(whole, Plan(1)))
+            return
         except Exception as error:
-            if not recognise(error) or self._can_retry or self._objective.is_whole:
+            if not recognise(error) or self._can_retry or (objective.is_whole and not keeps_last):
                 raise
             release_frames(error)
-            self._has_given_up = True
+            self._has_given_up, objective.replays_all = not keeps_last, True
         finally:  # Or they would be in cycles.
             splitter.backward_pass, splitter.on_outputs = contextlib.nullcontext, lambda *_: None
-        if self._has_given_up:
-            space.memory.free()
-            raise Again
+        space.memory.free()
+        raise Again
 
     def require_no_leaks(self, loss: Returned) -> None:
         assert self.splitter is not None
@@ -155,10 +155,11 @@ class WholeLoss:
             return None
         is_outside = not (self.splitter.is_in_chunk or self._is_unsplit)
         can_recompute = self._may_recompute and repeated_blocks(self._space.model)
-        if not is_outside and (not is_finest or can_recompute or self._objective.is_whole):
+        is_for_search = not self.splitter.keeps_last and (can_recompute or self._objective.is_whole)
+        if not is_outside and (not is_finest or is_for_search):
             return None
         if not self._has_had_second_try:
-            self._has_had_second_try = True
+            self._has_had_second_try = self._objective.replays_all = True
             return "running the whole loss again"
         if self._objective.is_whole:
             raise BatchDoesNotFitError(

@@ -328,7 +328,7 @@ def test_a_compiled_model_stays_compiled_in_its_chunks():
     model, x, runs = mlp(), rows(), []
     accumulator = Accumulator(torch.compile(model, backend=backend), coupled, grad_accum=3)
     assert_matches(accumulator.backward(x), model, unsplit(model, coupled, x))
-    assert len(runs) == 6
+    assert len(runs) == 3 + 2
 
 
 @pytest.mark.parametrize("setting", ["auto", NO_PROBE], ids=["probe", "no probe"])
@@ -341,6 +341,41 @@ def test_a_real_limit_is_kept(setting):
     report = accumulator.backward(x)
     assert report.grad_accum > 1
     assert_matches(report, model, expected)
+
+
+@pytest.mark.parametrize(("loss", "runs"), [(coupled, 3 + 2), (checkpointed, 3 + 3 + 3)])
+def test_the_last_chunk_is_not_replayed_unless_the_loss_asks_to_keep_nothing(loss, runs):
+    model, x, calls = mlp(), rows(), []
+    accumulator = Accumulator(model, loss, grad_accum=3, reduction="whole")
+    model[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    for _ in range(4):
+        calls.clear()
+        model.zero_grad()
+        report = accumulator.backward(x)
+    assert len(calls) == runs
+    assert_matches(report, model, unsplit(model, loss, x))
+
+
+@cpu_only
+@pytest.mark.parametrize("reduction", [None, "whole"])
+@pytest.mark.parametrize("setting", [2, Auto(probe=False, max_microbatch_size=32)])
+def test_a_loss_with_no_room_beside_a_chunks_graph_still_runs_whole(setting, reduction):
+    def hungry(model, x):
+        outputs = model(x)
+        scratch = torch.zeros(len(x), 900, dtype=x.dtype)  # 450 KiB for the whole batch.
+        return spread(outputs + scratch[:, :1])
+
+    model, x = mlp(hidden=400), rows(64)  # A chunk's graph holds 100 KiB.
+    options = {"grad_accum": setting, "reduction": reduction, "memory_limit": 520 * KIB}
+    expected, accumulator = unsplit(model, hungry, x), Accumulator(model, hungry, **options)
+    assert_matches(accumulator.backward(x), model, expected)
+    resumed = Accumulator(model, hungry, **options)
+    resumed.load_state_dict(accumulator.state_dict())
+    for learned in (accumulator, resumed):
+        model.zero_grad()
+        report = learned.backward(x)
+        assert (report.grad_accum, report.retries, report.whole_loss) == (2, 0, True)
+        assert_matches(report, model, expected)
 
 
 @cpu_only
