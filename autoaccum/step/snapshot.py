@@ -38,6 +38,12 @@ class _NumpyState:
             last = self._last = (raw, np.random.get_state(legacy=False))
         return last[1]
 
+    def write(self, state: Any) -> None:
+        # A state with a spare deviate is read anew each time, so it is never passed over here.
+        if state is not self._last[1] or self.read() is not state:
+            np.random.set_state(state)
+            self._last = (b"", None)
+
 
 _numpy_state = _NumpyState()
 _WITHOUT_OWN_GENERATOR = (torch.device("cpu"), torch.device("meta"))
@@ -74,7 +80,7 @@ class RandomState:
         for device, state in zip(self._devices, self.state["devices"], strict=False):
             torch.get_device_module(device).set_rng_state(state, device)
         random.setstate(self.state["python"])
-        np.random.set_state(self.state["numpy"])
+        _numpy_state.write(self.state["numpy"])
 
     def has_moved(self) -> bool:
         before, now = self.state, RandomState(self._devices).state
