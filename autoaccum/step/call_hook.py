@@ -7,6 +7,7 @@ empties Python's caches.
 """
 
 import functools
+import operator
 import threading
 import weakref
 from typing import Any
@@ -16,7 +17,7 @@ from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 _NAME = "_compiled_call_impl"
-_HOOK_TABLES = (
+hook_tables = operator.attrgetter(
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
     *("_forward_hooks", "_forward_hooks_with_kwargs"),
     *("_backward_pre_hooks", "_backward_hooks"),
@@ -73,10 +74,6 @@ def is_compiled(module: nn.Module) -> bool:
 
 def call_as_usual(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return (vars(module).get(_NAME) or module._call_impl)(*args, **kwargs)
-
-
-def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    return [getattr(module, name) for name in _HOOK_TABLES]
 
 
 def kinds_of_hooks(modules: list[nn.Module]) -> tuple[Any, ...]:

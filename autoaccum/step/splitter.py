@@ -5,7 +5,7 @@ import itertools
 import random
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from autoaccum.memory.oom import recognise
 from autoaccum.memory.policy import ceil_div
-from autoaccum.step import call_hook, engine
+from autoaccum.step import engine
 from autoaccum.step.batches import cut_rows
 from autoaccum.step.calls import Call, Interceptor, flatten, is_plain, unflatten
 from autoaccum.step.peers import Solo
@@ -22,17 +22,10 @@ from autoaccum.step.rowwise import Recipe, Recipes
 from autoaccum.step.sketch import fold
 from autoaccum.step.snapshot import RandomState, modules_of
 from autoaccum.step.spectral import rewinder
+from autoaccum.step.switches import Switches
 from autoaccum.step.workspace import Workspace
 
-_cuda = torch.backends.cuda
-# A gradient penalty needs kernels that can be differentiated twice, and chooses them with these.
-_KERNEL_SWITCHES: list[tuple[Callable[[], bool], Callable[[bool], Any]]] = [
-    (_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
-    (_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
-    (_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
-    (_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
-    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
-]
+_LONGEST_MARK = 2**14  # Elements. Folding fewer takes longer than keeping them.
 
 
 class Withheld:
@@ -187,7 +180,7 @@ class SplitCall:
         self._is_replaying = False
         space, modules = splitter.space, modules_of(call.module)
         self._before = space.snapshot(modules) if torch.is_grad_enabled() else None
-        self._settings, self._rewind = _Settings(modules, space.device), rewinder(modules)
+        self._switches, self._rewind = Switches(modules, space.device), rewinder(modules)
         parameters = (p for module in modules for p in module._parameters.values())
         self._leaves: list[Tensor] = list(
             {id(p): p for p in parameters if p is not None and p.requires_grad}.values()
@@ -256,7 +249,7 @@ class SplitCall:
         splitter.is_in_chunk, first_node = True, engine.nodes_made()
         self._rewind()
         torch.clear_autocast_cache()  # Or chunks would share the graph of the weights' casts.
-        with self._settings.autocast(), splitter.around_chunk():
+        with self._switches.autocast(), splitter.around_chunk():
             outputs = call.run(inputs)[0]
         torch.clear_autocast_cache()
         leaves = flatten(outputs)
@@ -308,10 +301,12 @@ class SplitCall:
         root = next((x for x in leaves if isinstance(x, Tensor) and x.requires_grad), None)
         if root is None:
             return
-        mark = fold(root.detach())
-        if (first := self._marks.setdefault(chunk, mark)) is not mark:
+        is_short = root.numel() <= _LONGEST_MARK and not root.is_sparse
+        mark = root.detach().clone() if is_short else fold(root.detach())
+        first = self._marks.setdefault(chunk, mark)
+        if first is not mark and not torch.equal(first, mark):
             rounding = 1e-3 if root.dtype in (torch.float32, torch.float64) else 3e-2
-            if (mark - first).norm() > rounding * first.norm():
+            if mark.shape != first.shape or (mark - first).norm() > rounding * first.norm():
                 raise self._refuse()
 
     @contextlib.contextmanager
@@ -322,7 +317,7 @@ class SplitCall:
         with (
             splitter.interceptor.paused(),
             self._before.revisited(),
-            self._settings.revisited(),
+            self._switches.revisited(),
             engine.own_saved_tensors(),
         ):
             yield
@@ -333,68 +328,3 @@ def _equal(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return torch.equal(first, second)
     return type(first) is type(second) and bool(first == second)
-
-
-def _read_kernels() -> list[bool]:
-    return [read() for read, _ in _KERNEL_SWITCHES]
-
-
-def _write_kernels(values: list[bool]) -> None:
-    for (_, write), value in zip(_KERNEL_SWITCHES, values, strict=True):
-        write(value)
-
-
-class _State(NamedTuple):
-    training: bool
-    parameters: dict[str, Any]
-    trained: list[bool]
-    hooks: list[list[tuple[int, Any]]]
-
-
-class _Settings:
-    """What a loss may switch around one call, and has switched back by the time of backward."""
-
-    def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
-        self._modules, self._device = modules, device
-        self._states, self._kernels = self._read(), _read_kernels()
-        kind = device.type
-        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-
-    def autocast(self) -> Context:
-        is_off = not (self._autocast[2] or torch.is_autocast_enabled(self._device.type))
-        return contextlib.nullcontext() if is_off else torch.autocast(*self._autocast)
-
-    @contextlib.contextmanager
-    def revisited(self) -> Iterator[None]:
-        now, kernels = self._read(), _read_kernels()
-        try:
-            self._write(self._states)
-            _write_kernels(self._kernels)
-            yield
-        finally:
-            self._write(now)
-            _write_kernels(kernels)
-
-    def _read(self) -> list[_State]:
-        return [
-            _State(
-                m.training,
-                dict(m._parameters),
-                [p is not None and p.requires_grad for p in m._parameters.values()],
-                [list(table.items()) for table in call_hook.hook_tables(m)],
-            )
-            for m in self._modules
-        ]
-
-    def _write(self, states: list[_State]) -> None:
-        for module, state in zip(self._modules, states, strict=True):
-            training, parameters, trained, hooks = state
-            vars(module)["training"] = training
-            for table, items in zip(call_hook.hook_tables(module), hooks, strict=True):
-                if table or items:
-                    table.clear()
-                    table.update(items)
-            module._parameters.update(parameters)
-            for parameter, is_trained in zip(parameters.values(), trained, strict=True):
-                if parameter is not None and parameter.requires_grad != is_trained:
-                    parameter.requires_grad_(is_trained)
