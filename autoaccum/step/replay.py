@@ -51,7 +51,7 @@ class Chunked:
     peers: Solo
     device: torch.device
     replaying: Callable[[], Context]  # Surrounds every run of the chunks but the first.
-    backward_pass: Callable[[list[Tensor]], Context]
+    backward_pass: Callable[[int, list[Tensor]], Context]  # Of a chunk, from its roots.
     refuse: Callable[[], Exception]
     differentiates: bool = False
     leaves: list[Tensor] = field(default_factory=list)  # What it uses beside its inputs.
@@ -131,7 +131,7 @@ class Chunked:
         roots, seeds = _pairs(outputs, chunk_of(grads, cuts, chunk))
         del outputs
         if roots:
-            with self.backward_pass(roots):
+            with self.backward_pass(chunk, roots):
                 engine.backward(roots, [seed * ranks for seed in seeds] if ranks > 1 else seeds)
         grads = [None if t is None else _or_zeros(t.grad, t, t.requires_grad) for t in inputs]
         return [grad if grad is None or ranks == 1 else grad / ranks for grad in grads]

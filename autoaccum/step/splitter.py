@@ -200,7 +200,7 @@ class SplitCall:
             peers=splitter.peers,
             device=splitter.space.device,
             replaying=self._replaying,
-            backward_pass=splitter.backward_pass,
+            backward_pass=self._backward_pass,
             refuse=self._refuse,
             differentiates=self._differentiates,
             leaves=self._leaves,
@@ -236,6 +236,18 @@ class SplitCall:
     def _refuse(self) -> Exception:
         return self._splitter.recipes.refuse(self.call.module)
 
+    def _samples_in(self, chunk: int) -> int:
+        rows, (per_sample, rest) = (
+            self._chunks[chunk],
+            divmod(self.call.rows, self._splitter.samples),
+        )
+        return (rows.stop - rows.start) // (1 if rest else per_sample)
+
+    def _backward_pass(self, chunk: int, roots: list[Tensor]) -> Context:
+        # BatchNorm's groups may ask again, and a kept graph has had no replay to tell them.
+        self._splitter.space.running = self._samples_in(chunk)
+        return self._splitter.backward_pass(roots)
+
     def _run(self, chunk: int, tensors: Tensors) -> Tensors:
         splitter, call, rows = self._splitter, self.call, self._chunks[chunk]
         inputs = [
@@ -244,8 +256,7 @@ class SplitCall:
         ]
         for place, tensor in zip(self._places, tensors, strict=True):
             inputs[place] = tensor
-        per_sample = 1 if call.rows % splitter.samples else call.rows // splitter.samples
-        splitter.space.running = (rows.stop - rows.start) // per_sample
+        splitter.space.running = self._samples_in(chunk)
         splitter.is_in_chunk, first_node = True, engine.nodes_made()
         self._rewind()
         torch.clear_autocast_cache()  # Or chunks would share the graph of the weights' casts.

@@ -356,6 +356,20 @@ def test_the_last_chunk_is_not_replayed_unless_the_loss_asks_to_keep_nothing(los
     assert_matches(report, model, unsplit(model, loss, x))
 
 
+def test_batchnorm_groups_hold_where_a_kept_graph_recomputes_them():
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    def by_groups(model, x):
+        return spread(torch.cat([model(group) for group in x.split(4)]))
+
+    model, x = Checkpointed(*mlp(between=[nn.BatchNorm1d(8)])), rows(20)
+    expected = unsplit(model, by_groups, x)
+    report = Accumulator(model, coupled, grad_accum=3, batchnorm_group=4).backward(x)
+    assert_matches(report, model, expected)
+
+
 @cpu_only
 @pytest.mark.parametrize("reduction", [None, "whole"])
 @pytest.mark.parametrize("setting", [2, Auto(probe=False, max_microbatch_size=32)])
