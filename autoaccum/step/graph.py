@@ -68,6 +68,7 @@ _NLL = {"NllLoss", "NllLoss2D"}
 _SELECTIONS = _NLL | {"Index", "IndexSelect", "MaskedSelect"}
 _READ = {"Div": ["other"], "Mul": ["self", "other"]} | {name: ["total_weight"] for name in _NLL}
 _SELECTION_DEPTH = 8
+_WEAK_FLOAT, _WEAK_INT = (torch.empty((), dtype=t, device="meta") for t in (torch.half, torch.int8))
 _names: dict[type, str] = {}
 
 
@@ -306,8 +307,8 @@ def _is_real_tensor(other: Any) -> bool:
         return False
     if other.dtype not in (torch.float64, torch.int64, torch.bool):
         return True
-    weak = torch.float16 if other.is_floating_point() else torch.int8
-    return other.dtype == torch.result_type(other, torch.empty((), dtype=weak, device="meta"))
+    weak = _WEAK_FLOAT if other.is_floating_point() else _WEAK_INT
+    return other.dtype == torch.result_type(other, weak)
 
 
 def _of_weights_alone(top: Any) -> bool:

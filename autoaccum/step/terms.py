@@ -291,6 +291,9 @@ def _divided(key: Key, reduction: Reduction, samples: int, role: Role) -> Term:
     floor = max(role.floor, 1.0) if on_host else role.floor  # Python's `max(count, 1)`.
     if role.offset or not floor or (on_host and divisor > floor and not role.untested):
         return term
+    if floor == math.inf and not role.untested:
+        term.count = unless_zero(graph.selected(reduction), count)
+        return term
     at_floor = divisor <= floor * (1 + 1e-6)
     if not role.mask and floor < _NEGLIGIBLE:
         term.count = where(at_floor, 0.0, count)
