@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,6 +58,20 @@ def test_checks_thin_out_and_resume_on_schedule():
     assert list(checked_steps(first, range(1, 7))) == [1, 2, 3]
     second.load_state_dict(first.state_dict())
     assert list(checked_steps(second, range(7, 40))) == [8, 32]
+
+
+@cpu_only
+def test_a_stored_state_of_format_1_keeps_what_its_checks_confirmed():
+    def loss(model, batch):
+        calls.append(None)
+        return entropy(model, batch) + LOSSES["sum over a constant"](model, batch)
+
+    calls, model = [], mlp()
+    accumulator = Accumulator(model, loss, grad_accum=2)
+    stored = Path(__file__).parents[1] / "fixtures/accumulator-format-1-checked.pt"  # At step 4.
+    accumulator.load_state_dict(torch.load(stored))
+    assert not assert_exact(accumulator, model, loss, sequences(4)).whole_loss
+    assert len(calls) == 2 + 2 + 1  # The counts, the gradients and the reference, but no check.
 
 
 TURNS = {
