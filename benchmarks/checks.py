@@ -18,6 +18,7 @@ from examples.flow_matching import Flow, flow_loss
 
 TARGET, TARGET_BETWEEN_CHECKS = 1.05, 1.02
 PARTS = 4
+SIZES = (1, 4)  # Of the batch. The bookkeeping costs the same at each.
 STEPS, LAST_CHECK = 400, 128
 QUICK_STEPS, QUICK_LAST_CHECK = 6, 3
 
@@ -48,9 +49,8 @@ def masked_mean(model: nn.Module, batch: Batch) -> Tensor:
     return (losses * mask).sum() / mask.sum().clamp(min=1)
 
 
-def tasks(run: Run) -> Iterator[Task]:
-    """Each takes some 100 ms a step on one core."""
-    samples = 8 if run.quick else 16 * run.scale
+def tasks(run: Run, size: int) -> Iterator[Task]:
+    samples = 8 if run.quick else 16 * size * run.scale
     vocabulary, length, width, depth = (64, 8, 16, 1) if run.quick else (512, 32, 160, 2)
 
     images = torch.randn(2 * samples, 3, 32, 32)
@@ -101,6 +101,7 @@ def measure(run: Run, task: Task) -> tuple[Row, dict[str, list[float]]]:
     between = Estimate.of([a / b for a, b in zip(ours, theirs, strict=True)][last_check:])
     row = {
         "loss": task.name,
+        "batch": task.samples,
         "one pass": not any(whole_loss for _, whole_loss in ways),
         "by hand, ms": race.milliseconds("by hand"),
         f"all {steps} steps": overall,
@@ -113,11 +114,12 @@ def measure(run: Run, task: Task) -> tuple[Row, dict[str, list[float]]]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     with benchmark("checks", __doc__, arguments) as run:
-        results = [measure(run, task) for task in tasks(run)]
+        sizes = SIZES[:1] if run.quick else SIZES
+        results = [measure(run, task) for size in sizes for task in tasks(run, size)]
         rows = [row for row, _ in results]
         targets = f"targets: at most {TARGET}, and {TARGET_BETWEEN_CHECKS} between checks"
         run.show(f"autoaccum ÷ by hand, in {PARTS} micro-batches ({targets})", rows)
-        run.save(rows=rows, seconds={row["loss"]: times for row, times in results})
+        run.save(rows=rows, seconds=[times for _, times in results])
 
 
 if __name__ == "__main__":
