@@ -1,11 +1,9 @@
 import gc
 import os
-import types
 
 import pytest
 import torch
 
-from autoaccum.memory import base
 from tests.emulator.selection import Selection
 
 # The suite runs one worker per core, and so do the processes that it starts.
@@ -28,6 +26,7 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def quick_collections(monkeypatch):
-    """A full collection after each of thousands of OOMs would take most of the suite's time."""
-    monkeypatch.setattr(base, "gc", types.SimpleNamespace(collect=lambda: gc.collect(1)))
+def quick_collections():
+    """Each of thousands of OOMs collects garbage, and would go through all that is imported."""
+    gc.collect()
+    gc.freeze()

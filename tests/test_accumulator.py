@@ -1,7 +1,6 @@
 """The retry: same update, no trace."""
 
 import copy
-import gc
 import logging
 import random
 import weakref
@@ -14,7 +13,6 @@ from torch import nn
 
 import autoaccum
 from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Loss, SplitWarning
-from autoaccum.memory import base
 from autoaccum.step.snapshot import RandomState
 from tests.support import (
     KIB,
@@ -228,8 +226,7 @@ def test_unused_frozen_and_sparse_parameters(device):
     assert model["unused"].weight.grad is None
 
 
-def test_when_one_sample_does_not_fit_nothing_is_lost_and_memory_is_free(monkeypatch):
-    monkeypatch.setattr(base, "gc", gc)
+def test_when_one_sample_does_not_fit_nothing_is_lost_and_memory_is_free():
     model, batch = noisy_model(), classification(8)
     model[1].eval()
     cross_entropy(model, on_device(batch)).backward()

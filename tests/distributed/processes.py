@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 from autoaccum import SplitWarning
+from tests import emulator
 
 TIMEOUT = 180  # Seconds after which a group counts as hung.
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -52,8 +53,9 @@ def on_ranks(*sizes, backend="gloo"):
 
 def run_ranks(size, body, backend="gloo", **arguments):
     """What `body(rank, size, **arguments)` returns on each rank."""
-    # CUDA does not survive a fork.
-    context = multiprocessing.get_context("spawn" if backend == "nccl" else "forkserver")
+    # A real driver does not survive a fork, and an import in the server may have started it.
+    on_real_cards = backend == "nccl" and not emulator.is_active()
+    context = multiprocessing.get_context("spawn" if on_real_cards else "forkserver")
     context.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
         task = (body.__module__, body.__name__, arguments, backend, f"file://{folder}/store")
@@ -83,6 +85,7 @@ def run_ranks(size, body, backend="gloo", **arguments):
 
 def _serve(rank, size, sender, module, name, arguments, backend, address):
     try:
+        body = inspect.unwrap(getattr(importlib.import_module(module), name))
         gc.freeze()  # Keeps the collection after each OOM short.
         os.environ.update(LOOPBACK, LOCAL_RANK=str(rank), NCCL_SOCKET_IFNAME="lo")
         multiprocessing.set_start_method("fork", force=True)  # For a DataLoader's workers.
@@ -93,7 +96,6 @@ def _serve(rank, size, sender, module, name, arguments, backend, address):
         timeout = datetime.timedelta(seconds=TIMEOUT)
         dist.init_process_group(backend, address, timeout, size, rank)
         torch.manual_seed(0)
-        body = inspect.unwrap(getattr(importlib.import_module(module), name))
         sender.send((None, body(rank, size, **arguments)))
     except BaseException:
         sender.send((traceback.format_exc(), None))

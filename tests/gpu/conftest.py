@@ -1,14 +1,8 @@
-import gc
-
 import pytest
 import torch
 
-from autoaccum.memory import base
-
 
 @pytest.fixture(autouse=True)
-def empty_card(monkeypatch):
-    monkeypatch.setattr(base, "gc", gc)
-    gc.collect()
+def empty_card(quick_collections):
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

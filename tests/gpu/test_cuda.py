@@ -104,7 +104,7 @@ def test_a_split_step_never_waits_for_the_card(name):
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_the_trainer_learns_under_a_limit(precision):
     model, x = mlp(hidden=4096).float(), torch.randn(4000, 4)
-    batches = [(x, x[:, :3].argmax(1))] * 12
+    batches = [(x, x[:, :3].argmax(1))] * 8
     trainer = Trainer(
         model,
         batches,

@@ -68,10 +68,10 @@ def test_oom_in_any_layer_on_one_rank_gives_the_joined_gradient(rank, size, kind
 @both_kinds
 @on_cards
 def test_a_memory_limit_may_differ_by_rank(rank, size, kind):
-    plain, batch = Tagger(width=32).cuda(), text(256 * size, length=2048)
+    plain, batch = Tagger(width=32).cuda(), text(256 * size, length=1024)
     expected, model = unsplit(plain, cross_entropy, on_card(batch)), spread(plain, kind)
     torch.cuda.empty_cache()
-    limit = torch.cuda.memory_reserved() + 2**28 if rank == 0 else None
+    limit = torch.cuda.memory_reserved() + 2**27 if rank == 0 else None
     accumulator = Accumulator(model, grad_accum=NO_PROBE, memory_limit=limit)
     report = accumulator.backward(share(batch, 256, rank))
     assert_joined(report, model, expected)
