@@ -179,6 +179,10 @@ class Comparison:
             agreement = self._agreement(expected, group, own, dtypes, noisy)
             keys = [key for key in ledger.totals if groups.get(key, _MOST_PASSES) == group]
             self._judge(finding, agreement, keys, in_parts)
+            # A step weighs a penalty as it likes, but an equal value may be a degenerate start.
+            steady = [key for key in keys if rule.roles.get(key) == Role("penalty")]
+            if steady and self._differs_per_sample(own):
+                rule.roles.update(dict.fromkeys(steady, Role("samples")))
         finding.doubt = finding.doubt or scaled
         if spreads:
             pooled = "it ranks or scales its samples by a figure of the whole batch"
@@ -221,6 +225,13 @@ class Comparison:
             finding.doubt = finding.doubt or f"{text}, so it seems to {cause}"
             if not (finding.rule.reduction or self.draws):
                 finding.rule.roles.update(dict.fromkeys(keys, Role("samples")))
+
+    def _differs_per_sample(self, shares: list[Sketch]) -> bool:
+        first, last = (
+            {key: values / (cut.stop - cut.start) for key, values in share.items()}
+            for share, cut in ((shares[0], self.cuts[0]), (shares[-1], self.cuts[-1]))
+        )
+        return self._distance(first, last) > self.objective.tolerance() * self._distance(first, {})
 
     @contextlib.contextmanager
     def _calm(self, cuts: Sequence[slice], jitter: bool, is_forward: bool) -> Iterator[Watcher]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from autoaccum.step.numbers import Number, as_floats, at_least, ratio, where
-from autoaccum.step.terms import Key, Term
+from autoaccum.step.graph import follows_a_selection
+from autoaccum.step.numbers import Number, as_floats, at_least, is_zero, ratio, times, where
+from autoaccum.step.terms import Key, Rule, Term
 
 
 @dataclass
@@ -31,7 +32,9 @@ class Ledger:
     weights: dict[Key, Number] = field(default_factory=dict)
     # Terms that count all samples, which matters if an `if` leaves them out of some micro-batches.
     lengths: dict[Key, float] = field(default_factory=dict)  # Endless if it ever counted otherwise.
-    covered: set[Key] = field(default_factory=set)
+    covers_all: dict[Key, bool] = field(default_factory=dict)
+    # The part of each count that came with an empty mask, before a check knew what it counts.
+    idle: dict[Key, Number] = field(default_factory=dict)
 
     def add(self, terms: list[Term], samples: int) -> None:
         self.samples += samples
@@ -54,8 +57,12 @@ class Ledger:
             if term.divided:
                 length = samples if term.by_length else math.inf
                 self.lengths[term.key] = self.lengths.get(term.key, 0) + length
-            if term.covers_all:
-                self.covered.add(term.key)
+            if term.whole_rows is None:
+                self.covers_all[term.key] = False
+            elif term.key not in self.covers_all:  # Looking takes time, so once has to do.
+                self.covers_all[term.key] = not follows_a_selection(term.whole_rows)
+            if count is not None and not is_zero(term.untested):
+                self.idle[term.key] = self.idle.get(term.key, 0.0) + times(term.untested, count)
             if term.weight is not None:
                 self._expect_weight(term.key, term.weight)
 
@@ -73,16 +80,30 @@ class Ledger:
         self.signatures |= other.signatures
         self.rows += other.rows
         for key, total in other.totals.items():
-            self._post(key, total, other.counts[key])
-        self.covered |= other.covered
+            # A sum with nothing in it may have been taken for a mean, so it has no say.
+            if self._is_empty(key):
+                del self.totals[key]
+            if not (other._is_empty(key) and key in self.totals):
+                self._post(key, total, other.counts[key])
+        for key, covers_all in other.covers_all.items():
+            self.covers_all[key] = covers_all and self.covers_all.get(key, True)
+        for key, count in other.idle.items():
+            self.idle[key] = self.idle.get(key, 0.0) + count
         for key, length in other.lengths.items():
             self.lengths[key] = self.lengths.get(key, 0) + length
         for key, weight in other.weights.items():
             self._expect_weight(key, weight)
 
+    def settle(self, rule: Rule) -> None:
+        """Applies to a stream's earlier batches what a check has learned from a later one."""
+        for key in [key for key in self.idle if rule.counts_its_mask(key)]:
+            idle, count = self.idle.pop(key), self.counts[key]
+            self.counts[key] = count if count is None else count - idle
+
     def read_from_device(self) -> None:
         """Turns every figure into a float. The host waits for the device here."""
-        tables: list[dict] = [vars(self), self.totals, self.counts, self.weights, *self.rows]
+        tables: list[dict] = [vars(self), self.totals, self.counts, self.weights, self.idle]
+        tables += self.rows
         places = [
             (t, key) for t in tables for key, figure in t.items() if isinstance(figure, Tensor)
         ]
@@ -139,9 +160,14 @@ class Ledger:
             return self.doubt
         if not same_terms(self.signatures):
             return "its number of terms differs between micro-batches"
-        if any(key not in keys for key in self.covered for keys in self.signatures):
+        covered = (key for key, covers_all in self.covers_all.items() if covers_all)
+        if any(key not in keys for key in covered for keys in self.signatures):
             return "a mean over all samples is left out of some micro-batches"
         return None
+
+    def _is_empty(self, key: Key) -> bool:
+        count = self.counts.get(key)
+        return count is not None and is_zero(count) and is_zero(self.totals[key])
 
     def _post(self, key: Key, total: Number, count: Number | None) -> None:
         if key not in self.totals:

@@ -130,6 +130,7 @@ class Scoring(Job):
             self._total = self.objective.ledger()
             self._total.absorb(self.pending)
             self._total.absorb(self.ledger)
+            self._total.settle(self.objective.rule)
         else:
             self._total = self.pending
 

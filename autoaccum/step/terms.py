@@ -51,7 +51,7 @@ class Term:
     is_penalty: bool = False  # Of the parameters alone, so that any weights that add up to 1 do.
     doubt: str | None = None
     by_length: bool = False  # Whether the count is `len(batch)`.
-    covers_all: bool = False  # Whether the count takes in every element of every sample.
+    whole_rows: Reduction | None = None  # If the count could be of every element of every sample.
     unsure: Number = 0.0  # Above 0 if the count may be wrong. It can be on the device.
     untested: Number = 0.0  # Above 0 if its mask is empty, which no check could vouch for.
 
@@ -76,6 +76,11 @@ class Rule:
     opened: bool | None = None  # As for `graph.reductions`.
     roles: dict[Key, Role] = field(default_factory=dict)
     constant: float = 0.0  # The numbers that it adds, as in `1 - similarity.mean()`.
+
+    def counts_its_mask(self, key: Key) -> bool:
+        """Whether the term is known to count nothing where its mask is empty."""
+        role = self.roles.get(key)
+        return role is not None and role.floor == math.inf and not role.untested
 
     def reads_otherwise(self, other: "Rule", keys: Iterable[Key]) -> bool:
         """Whether a graph that `other` was right for may now be read wrongly."""
@@ -171,9 +176,8 @@ def read(loss: Returned, samples: int, rule: Rule, values: Mapping[Any, Number])
     for key, reduction in pairs:
         term = _term(key, reduction, samples, rule)
         term.divisors = len(reduction.divisors)
-        if len(pairs) > 1 and isinstance(term.count, float) and not term.is_penalty:
-            whole_rows = not term.by_length and term.count % samples == 0
-            term.covers_all = whole_rows and not graph.follows_a_selection(reduction)
+        if isinstance(term.count, float) and not (term.is_penalty or term.by_length):
+            term.whole_rows = None if term.count % samples else reduction
         if key in terms:  # Only the penalty has several reductions.
             terms[key].total = terms[key].total + term.total
             terms[key].roots += term.roots

@@ -134,6 +134,40 @@ def test_coupling_that_the_checked_data_hide_is_still_found(loss):
         Accumulator(model, loss).backward_all(halves(batch))
 
 
+def test_a_term_of_the_data_is_not_taken_for_a_penalty_at_a_head_of_zeros():
+    def loss(model, batch):
+        gates = model(batch["x"]).flatten(0, 1).softmax(-1)
+        load = F.one_hot(gates.argmax(-1), 3).double().mean(0)
+        return masked_mean(model, batch) + (load * gates.mean(0)).sum()
+
+    model = mlp()
+    for parameter in model[-1].parameters():
+        torch.nn.init.zeros_(parameter)
+    assert_exact(Accumulator(model, loss, grad_accum=2), model, loss, sequences(12, empty=(0, 1)))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, b: masked(m, b) / max(b["mask"].sum().item(), 1) / 2,
+        lambda m, b: LOSSES["masked mean, python"](m, b) + entropy(m, b, reduction="sum"),
+    ],
+    ids=["a scaled clamp", "a sum beside it"],
+)
+def test_a_stream_may_start_with_nothing_to_count(loss):
+    model, batch = mlp(), sequences(6, empty=(0, 1, 2))
+    assert_exact(Accumulator(model, loss), model, loss, batch, stream=True)
+
+
+def test_a_mean_of_all_samples_that_one_batch_of_a_stream_leaves_out_warns():
+    def loss(model, batch):
+        errors = squares(model, batch)
+        return errors.mean() if batch["mask"].any() else errors.sum() * 0
+
+    with pytest.warns(SplitWarning, match="left out of some"):
+        Accumulator(mlp(), loss).backward_all(halves(sequences(24, empty=range(12))))
+
+
 NOISES = {
     "normal": lambda x: torch.normal(0.0, 1.0, x.shape, device=x.device),
     "normal around": lambda x: torch.normal(x, 0.1),
