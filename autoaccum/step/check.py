@@ -18,7 +18,7 @@ from autoaccum.step.containers import on_host
 from autoaccum.step.joining import copy_on_host, join_batches
 from autoaccum.step.objective import Objective
 from autoaccum.step.peers import Solo
-from autoaccum.step.snapshot import Snapshot
+from autoaccum.step.snapshot import Snapshot, parameters_in
 from autoaccum.step.taps import Taps
 from autoaccum.step.terms import Key, Role
 
@@ -59,9 +59,14 @@ def check(
         batch = join_batches(space, [batch, batch])
     if batch:
         before.buffers.watch_frozen()
+        bare = [p for p in parameters_in(space.modules) if p.is_leaf and p.grad is None]
         try:
             finding = _Check(objective, batch, size, before).run(wanted)
+            if any(parameter.grad is not None for parameter in bare):
+                finding.doubt = "it calls `backward` itself"
         finally:
+            for parameter in bare:
+                parameter.grad = None
             space.ranks.reset()
             before.restore()
     if is_single:
@@ -172,7 +177,7 @@ class _Check:
                 if self._compare(cuts, by_value, taps=True, meter=meter):
                     self._memory.fitted = max(self._memory.fitted, load)
                     return True
-            self._finding.is_partial, samples = True, ceil_div(samples, 2)
+            samples = ceil_div(samples, 2)
         return False
 
     def _always_raises(self, size: int) -> bool:

@@ -49,11 +49,9 @@ class Finding:
     seen: set[Key] = field(default_factory=set)  # The terms that had something to count.
     confirmed: set[Key] = field(default_factory=set)
     errors: dict[Key, float] = field(default_factory=dict)  # Relative to each term's own gradient.
-    is_partial: bool = False  # Whether the real parts did not fit.
 
     def absorb(self, other: "Finding") -> None:
         self.doubt, self.suspicion = self.doubt or other.doubt, self.suspicion or other.suspicion
-        self.is_partial |= other.is_partial
         self.seen |= other.seen
         self.confirmed |= other.confirmed
         for key, error in other.errors.items():
@@ -319,7 +317,7 @@ class Comparison:
         for leaf in leaves:
             self._leaves[id(leaf)] = leaf, self._leaves.get(id(leaf), (leaf, 0))[1] + 1
         # Under FSDP2, and with a re-entrant `checkpoint`, gradients go where the graph does not.
-        leaves += [p for p in self.objective.space.parameters if p.requires_grad]
+        leaves += self.objective.space.trained_weights()
         with self._calm(run.cuts, jitter, is_forward=False):
             return {
                 group: sketch_gradient(own, leaves, retain_graph=index < len(seeds))

@@ -1,6 +1,6 @@
 """Runs a function of rows in chunks without keeping their graphs, and again in backward.
 
-The last chunk's graph may stay: backward starts with it, so there is still only one at a time.
+The last chunk's graph may stay. Backward starts with it, so a call never holds two at a time.
 """
 
 import contextlib
@@ -51,6 +51,7 @@ class Chunked:
     peers: Solo
     device: torch.device
     replaying: Callable[[], Context]  # Surrounds every run of the chunks but the first.
+    resuming: Callable[[], Context]  # Inside that, the state in which the first run ended.
     backward_pass: Callable[[int, list[Tensor]], Context]  # Of a chunk, from its roots.
     refuse: Callable[[], Exception]
     differentiates: bool = False
@@ -80,9 +81,11 @@ class Chunked:
     def accumulate(self, inputs: Tensors, grads: Tensors, cuts: list[Cut | None]) -> Tensors:
         """Adds to the leaves' `.grad` chunk by chunk, and gives the inputs' gradients."""
         results = _Results([cut and cut.axis for cut in self.cuts])
-        replayed = self.chunks - len(self.kept)
+        replayed, last = self.chunks - len(self.kept), None
         with self.replaying():
-            last = self._backward(replayed, inputs, grads, cuts) if self.kept else None
+            if self.kept:
+                with self.resuming():
+                    last = self._backward(replayed, inputs, grads, cuts)
             for chunk in range(replayed):
                 results.add(self._backward(chunk, inputs, grads, cuts))
         if last is not None:

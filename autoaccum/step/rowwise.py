@@ -264,11 +264,12 @@ class _Trial:
         self._space.running = items.stop - items.start
         self._kept = Tracker(self._space.device)
         with Jitter(coarse=True) if jitter else contextlib.nullcontext():
+            first_node = engine.nodes_made()
             outputs = self._forward(items, self._kept)
             leaves = flatten(outputs)
             self._types = tuple(map(type, leaves))
             seeds = _seeds(leaves, whole or leaves, items.start > 0) if self._with_gradients else []
-            reached = engine.leaves_in(engine.nodes_of([root for root, _ in seeds]))
+            reached = self._leaves_below([root for root, _ in seeds], first_node)
             with Calm():
                 gradient = sketch_gradient(seeds, reached)
         torch.clear_autocast_cache()
@@ -288,6 +289,15 @@ class _Trial:
         if self._kept.live:
             gc.collect(1)
         return _Run(outputs, leaves, gradient, self._kept.live, stored)
+
+    def _leaves_below(self, roots: list[Tensor], first_node: int) -> list[Tensor]:
+        nodes = engine.nodes_of(roots)
+        if any(engine.number_of(node) < first_node for node in nodes):
+            # A computed or cached weight, whose graph one backward pass would use up.
+            self.leaves_traces = True
+            raise _NotRowwise
+        # A re-entrant `checkpoint` gives gradients to weights that the graph does not show.
+        return engine.leaves_in(nodes) + self._space.trained_weights() if roots else []
 
     def _forward(self, items: slice, kept: Tracker) -> Any:
         rows = slice(items.start * self._unit, items.stop * self._unit)

@@ -103,6 +103,10 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
+def parameters_in(modules: list[nn.Module]) -> list[torch.Tensor]:
+    return [p for module in modules for p in module._parameters.values() if p is not None]
+
+
 class Snapshot:
     def __init__(
         self, modules: list[nn.Module], devices: Sequence[torch.device], changes: Changes

@@ -15,12 +15,13 @@ from autoaccum.memory.oom import recognise
 from autoaccum.memory.policy import ceil_div
 from autoaccum.step import engine
 from autoaccum.step.batches import cut_rows
+from autoaccum.step.buffers import SavedBuffers
 from autoaccum.step.calls import Call, Interceptor, flatten, is_plain, unflatten
 from autoaccum.step.peers import Solo
 from autoaccum.step.replay import Chunked, Context, Cut, Tensors
 from autoaccum.step.rowwise import Recipe, Recipes
 from autoaccum.step.sketch import fold
-from autoaccum.step.snapshot import RandomState, modules_of
+from autoaccum.step.snapshot import RandomState, modules_of, parameters_in
 from autoaccum.step.spectral import rewinder
 from autoaccum.step.switches import Switches
 from autoaccum.step.workspace import Workspace
@@ -59,6 +60,7 @@ class Splitter:
         self.space, self.recipes, self.samples, self.cuts = space, recipes, samples, cuts
         self.peers, self.backward_pass = peers or Solo(), backward_pass
         self.keeps_last = keeps_last  # The graph of each call's last chunk.
+        self.calls_begun = 0
         self.interceptor = Interceptor(self.answer)
         self.is_in_chunk = False  # Still true after an error there.
         self.on_outputs: Callable[..., None] = lambda *_: None  # As a forward hook.
@@ -124,6 +126,7 @@ class Splitter:
         if self.peers.vote(recipe is None)[0] or recipe is None:
             return NotImplemented
         first = engine.nodes_made()
+        self.calls_begun += torch.is_grad_enabled()
         with self._drawing_alone(), self.recipes.learning_about(module) as differentiates:
             split = SplitCall(self, call, recipe, differentiates)
             outputs = split.outputs(self.apply(split))
@@ -178,17 +181,16 @@ class SplitCall:
         self._example: Any = None  # The first chunk's outputs, without their rows.
         self._marks: dict[int, Tensor] = {}  # Of the first run's outputs, to know them again.
         self._is_replaying = False
-        space, modules = splitter.space, modules_of(call.module)
+        self._modules = modules = modules_of(call.module)
+        space = splitter.space
         self._before = space.snapshot(modules) if torch.is_grad_enabled() else None
         self._switches, self._rewind = Switches(modules, space.device), rewinder(modules)
-        parameters = (p for module in modules for p in module._parameters.values())
-        self._leaves: list[Tensor] = list(
-            {id(p): p for p in parameters if p is not None and p.requires_grad}.values()
-        )
+        self._leaves = list({id(p): p for p in parameters_in(modules) if p.requires_grad}.values())
         self._differentiates = differentiates
         # Under a `checkpoint`, the loss has asked for no activations to be kept.
         can_keep = bool(self._chunks) and not engine.has_saved_tensor_hooks()
         self._keeps_last = splitter.keeps_last and can_keep
+        self._after: tuple[SavedBuffers, Switches] | None = None
 
     def chunked(self) -> Chunked:
         splitter, cut = self._splitter, self.recipe.cut
@@ -200,6 +202,7 @@ class SplitCall:
             peers=splitter.peers,
             device=splitter.space.device,
             replaying=self._replaying,
+            resuming=self._resuming,
             backward_pass=self._backward_pass,
             refuse=self._refuse,
             differentiates=self._differentiates,
@@ -218,6 +221,12 @@ class SplitCall:
         outputs = unflatten(example, iter(leaves))
         if self._before is not None:
             self._before.buffers.review()
+            if self._keeps_last:
+                space, modules = self._splitter.space, self._modules
+                self._after = (
+                    SavedBuffers(modules, space.buffer_changes),
+                    Switches(modules, space.device),
+                )
         if (index := self.recipe.returns_argument) is None:
             return outputs
         argument = [*self.call.given[0], *self.call.given[1].values()][index]
@@ -244,7 +253,7 @@ class SplitCall:
         return (rows.stop - rows.start) // (1 if rest else per_sample)
 
     def _backward_pass(self, chunk: int, roots: list[Tensor]) -> Context:
-        # BatchNorm's groups may ask again, and a kept graph has had no replay to tell them.
+        # BatchNorm's groups read this in backward too, if they are compiled or checkpointed.
         self._splitter.space.running = self._samples_in(chunk)
         return self._splitter.backward_pass(roots)
 
@@ -333,6 +342,14 @@ class SplitCall:
         ):
             yield
         splitter.is_in_chunk, splitter.space.running = False, splitter.samples
+
+    @contextlib.contextmanager
+    def _resuming(self) -> Iterator[None]:
+        """A forward pass may have set what a `checkpoint` in it reads, or thawed a weight."""
+        assert self._after is not None
+        buffers, switches = self._after
+        with buffers.revisited(), switches.revisited():
+            yield
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -5,7 +5,6 @@ inputs, so its own gradient changes with the inputs of a row as well as with its
 """
 
 import contextlib
-import dataclasses
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -113,17 +112,7 @@ class Taps(Splitter):
 
     def _forward(self, split: SplitCall) -> Joined:
         function = split.chunked()
-
-        def run(chunk: int, inputs: Tensors) -> Tensors:
-            # The first chunk shows which outputs have a gradient.
-            with (
-                torch.no_grad()
-                if chunk and not function.differentiates
-                else contextlib.nullcontext()
-            ):
-                return function.run(chunk, inputs)
-
-        joined = dataclasses.replace(function, run=run).forward(split.inputs)
+        joined = function.forward(split.inputs)
         if self._part is None:
             self._answers.append(_Answer(split, function.cuts, joined))
         return joined

@@ -47,7 +47,7 @@ class Vetting:
 
     def check_if_due(self, batch: Batch | None, plan: Plan, before: Snapshot) -> bool:
         objective, trust = self._objective, self._objective.trust
-        if self.finding and self.finding.is_partial:  # Finer parts may let it see more.
+        if self.finding:  # Finer parts may show more.
             self._is_due |= bool(objective.space.peers.vote(plan.parts > self._parts)[0])
         if not self._is_due or objective.is_declared or trust.doubt:
             return False

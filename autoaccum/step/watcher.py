@@ -17,6 +17,7 @@ from autoaccum.step.recording import Recorder
 _PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__"}
 _TO_PYTHON = {"item", "__int__", "__float__", "tolist"}
 _RANKINGS = {"topk", "sort", "argsort"}
+_CRITERIA = ("_loss", "cross_entropy", "_with_logits", "kl_div")
 _GUARDS = ("clamp", "where", "masked_fill", "__getitem__", "stack", "cat")  # They scale nothing.
 
 
@@ -95,6 +96,8 @@ class Watcher(Recorder):
             self.counts_in_python |= any(found.if_counting is not None for found in pooled)
         elif _is_scalar(result) and name != "__getitem__":
             self._note(func, args, kwargs, result, tensors, pooled)
+            if name.endswith(_CRITERIA) and tensors:  # It spreads a `pos_weight` before it reduces.
+                spreads.update(Spread(p.source, tensors[0].numel(), p.has_gradient) for p in pooled)
         elif isinstance(changed, Tensor) and not name.startswith(_GUARDS):
             spreads.update(Spread(p.source, changed.numel(), p.has_gradient) for p in pooled)
         self._spreads |= spreads

@@ -155,11 +155,14 @@ class WholeLoss:
             return None
         is_outside = not (self.splitter.is_in_chunk or self._is_unsplit)
         can_recompute = self._may_recompute and repeated_blocks(self._space.model)
-        is_for_search = not self.splitter.keeps_last and (can_recompute or self._objective.is_whole)
-        if not is_outside and (not is_finest or is_for_search):
+        is_beside_graphs = self.splitter.calls_begun > (0 if is_outside or is_finest else 1)
+        if self.splitter.keeps_last and is_beside_graphs:
+            self._objective.replays_all = True
+            return "replaying the last micro-batch too"
+        if not is_outside and (not is_finest or can_recompute or self._objective.is_whole):
             return None
         if not self._has_had_second_try:
-            self._has_had_second_try = self._objective.replays_all = True
+            self._has_had_second_try = True
             return "running the whole loss again"
         if self._objective.is_whole:
             raise BatchDoesNotFitError(

@@ -22,7 +22,7 @@ from autoaccum.step.outsiders import Outsiders
 from autoaccum.step.peers import Solo
 from autoaccum.step.ranks import Ranks
 from autoaccum.step.recompute import recomputing
-from autoaccum.step.snapshot import Snapshot, modules_of
+from autoaccum.step.snapshot import Snapshot, modules_of, parameters_in
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -80,6 +80,11 @@ class Workspace:
     def modules(self) -> list[nn.Module]:
         """The model's, and those outside it that the loss has called."""
         return self._own_modules + self.outsiders.modules()
+
+    def trained_weights(self) -> list[Tensor]:
+        """The model's, and those of the modules outside it that the loss has called."""
+        weights = self.parameters + parameters_in(self.outsiders.modules())
+        return [weight for weight in weights if weight.requires_grad and weight.is_leaf]
 
     def refresh(self) -> bool:
         """Takes in changes to the model since the last step. True if it moved to a new device."""
@@ -192,7 +197,7 @@ class Workspace:
     def _look(self) -> torch.device:
         self._own_modules = modules = modules_of(self.model)
         self.outsiders.inside = set(map(id, modules))
-        self.parameters = [p for m in modules for p in m._parameters.values() if p is not None]
+        self.parameters = parameters_in(modules)
         first = self.parameters[0] if self.parameters else next(self.model.buffers(), None)
         return torch.device("cpu") if first is None else first.device
 

@@ -14,6 +14,7 @@ from tests.step.losses import LOSSES, entropy, masked, penalty, rows_of, sequenc
 from tests.step.test_transaction import FailOnce
 from tests.support import (
     assert_matches,
+    cap,
     classification,
     cpu_only,
     cross_entropy,
@@ -124,14 +125,30 @@ def test_a_figure_of_the_batch_that_is_only_logged_raises_no_doubt():
         lambda m, b: squares(m, b).mean() * b["mask"].double().mean(),
         lambda m, b: (squares(m, b) * b["mask"] / b["mask"].double().mean()).mean(),
         lambda m, b: squares(m, b).sum(1).topk(min(32, len(b["x"]))).values.mean(),
+        lambda m, b: F.binary_cross_entropy_with_logits(
+            m(b["x"]), b["t"], pos_weight=b["mask"].double().mean()
+        ),
     ],
-    ids=["a scaled term", "scaled samples", "a ranking"],
+    ids=["a scaled term", "scaled samples", "a ranking", "a criterion's weight"],
 )
 def test_coupling_that_the_checked_data_hide_is_still_found(loss):
     model, batch = mlp(), sequences(12, keep=1.0)
     assert Accumulator(model, loss, grad_accum=2).backward(batch).whole_loss
     with pytest.warns(SplitWarning, match="figure of the whole batch"):
         Accumulator(model, loss).backward_all(halves(batch))
+
+
+def test_a_split_that_an_oom_has_made_finer_is_checked_again():
+    def balanced(model, batch):
+        counts = F.one_hot(batch[1], 3).sum(0).double()
+        return F.cross_entropy(model(batch[0]), batch[1], weight=1 / counts.clamp(min=1))
+
+    model, x = mlp(), classification(16)[0]
+    batch = x, torch.tensor([0, 0, 0, 0, 1, 1, 2, 2] * 2)  # Its halves are alike.
+    expected = unsplit(model, balanced, batch)
+    cap(model[0], 3, "backward")
+    report = Accumulator(model, balanced, grad_accum=Auto(probe=False)).backward(batch)
+    assert_matches(report, model, expected)
 
 
 def test_a_term_of_the_data_is_not_taken_for_a_penalty_at_a_head_of_zeros():

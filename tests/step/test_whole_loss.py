@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 from autoaccum import Accumulator, Auto, BatchDoesNotFitError, SplitWarning
@@ -354,6 +354,71 @@ def test_the_last_chunk_is_not_replayed_unless_the_loss_asks_to_keep_nothing(los
         report = accumulator.backward(x)
     assert len(calls) == runs
     assert_matches(report, model, unsplit(model, loss, x))
+
+
+class Scaled(nn.Sequential):
+    """Its forward pass sets what its backward pass needs."""
+
+    scale = None
+
+    def forward(self, x, scale, reentrant):
+        self.scale = scale
+        hidden = self[0].requires_grad_()(x)
+        return checkpoint(
+            lambda h: self[2](self[1](h * self.scale)), hidden, use_reentrant=reentrant
+        )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reduce", [spread, torch.mean])
+def test_a_module_may_set_up_its_own_checkpoint_and_thaw_a_layer(reduce, reentrant):
+    def loss(model, x):
+        return reduce(model(x, 1.0 + step, reentrant))
+
+    model = Scaled(*mlp())
+    accumulator = Accumulator(model, loss, grad_accum=3)
+    for step in range(5):
+        model.zero_grad()
+        model[0].requires_grad_(step < 3)
+        x = rows()
+        expected = unsplit(model, loss, x)
+        assert_matches(accumulator.backward(x), model, expected)
+
+
+def calls_backward(model, x):
+    outputs = model(x)
+    outputs.square().mean().backward(retain_graph=True)
+    return outputs.mean()
+
+
+def computes_its_weights(model, x):
+    weights = {name: 2 * weight for name, weight in model.named_parameters()}
+    return spread(torch.func.functional_call(model, weights, (x,)))
+
+
+def caches_its_weights(model, x):
+    with parametrize.cached():
+        return spread(model(x) * model(x.flip(1)))
+
+
+@pytest.mark.parametrize("loss", [calls_backward, computes_its_weights, caches_its_weights])
+def test_a_loss_may_use_the_weights_in_ways_of_its_own(loss):
+    model = mlp()
+    if loss is caches_its_weights:
+        parametrizations.weight_norm(model[0])
+    assert_exact(model, loss)
+
+
+@cpu_only
+def test_the_graphs_of_many_calls_are_dropped_before_the_split_grows():
+    def loss(model, x):
+        for _ in range(32):
+            x = model(x).tanh()
+        return spread(x)
+
+    model = mlp(hidden=400, outputs=4)
+    report = assert_exact(model, loss, rows(64), grad_accum=NO_PROBE, memory_limit=700 * KIB)
+    assert (report.grad_accum, report.retries) == (2, 0)
 
 
 def test_batchnorm_groups_hold_where_a_kept_graph_recomputes_them():
