@@ -226,6 +226,23 @@ def test_unused_frozen_and_sparse_parameters(device):
     assert model["unused"].weight.grad is None
 
 
+def test_an_oom_in_backward_frees_the_branches_that_it_had_not_reached():
+    def loss(model, x):
+        alive.append(any(ref() is not None for ref in activations))
+        waiting, failing = model(x).exp(), model(x).exp()
+        activations.append(weakref.ref(waiting.untyped_storage()))
+        if len(x) > 4:
+            failing.register_hook(lambda _: _raise(oom()))
+        return waiting.sum() + failing.sum()
+
+    def _raise(error):
+        raise error
+
+    activations, alive = [], []
+    Accumulator(Toy(), loss, grad_accum=NO_PROBE, reduction="sum").backward(numbers(1, 8))
+    assert alive == [False] * 3
+
+
 def test_when_one_sample_does_not_fit_nothing_is_lost_and_memory_is_free():
     model, batch = noisy_model(), classification(8)
     model[1].eval()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from autoaccum.memory.oom import drop_abandoned_backward
 from autoaccum.memory.sizes import Size, format_size, parse_size
 
 Residents = Callable[[], Iterable[Tensor]]
@@ -60,6 +61,7 @@ class Memory:
         return contextlib.nullcontext() if self.limit is None else self._enforce(residents)
 
     def free(self) -> None:
+        drop_abandoned_backward()
         gc.collect()
         self.empty_cache()
 

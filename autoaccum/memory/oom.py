@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from autoaccum.errors import BatchDoesNotFitError
 
@@ -98,6 +99,13 @@ def release_frames(error: BaseException | None) -> None:
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
+
+
+def drop_abandoned_backward() -> None:
+    """On the CPU, a backward pass that fails leaves its other branches in the engine's queue, with
+    their activations, until the next pass starts."""
+    with _disable_current_modes(), torch.inference_mode(False):
+        torch.zeros((), device="cpu", requires_grad=True).backward()
 
 
 def outlasting_oom(work: Callable[[], T], instead: Callable[[], T] | None = None) -> T:

@@ -35,6 +35,7 @@ class Ledger:
     covers_all: dict[Key, bool] = field(default_factory=dict)
     # The part of each count that came with an empty mask, before a check knew what it counts.
     idle: dict[Key, Number] = field(default_factory=dict)
+    readings: set[tuple[str | None, bool]] = field(default_factory=set)  # Of a stream's batches.
 
     def add(self, terms: list[Term], samples: int) -> None:
         self.samples += samples
@@ -77,6 +78,7 @@ class Ledger:
         self.penalties |= other.penalties
         self.divisors |= other.divisors
         self.graphs |= other.graphs
+        self.readings |= other.readings
         self.signatures |= other.signatures
         self.rows += other.rows
         for key, total in other.totals.items():
@@ -93,6 +95,10 @@ class Ledger:
             self.lengths[key] = self.lengths.get(key, 0) + length
         for key, weight in other.weights.items():
             self._expect_weight(key, weight)
+
+    def note_reading(self, rule: Rule) -> None:
+        if not all(map(is_zero, self.totals.values())):
+            self.readings.add((rule.reduction, rule.opened is False))
 
     def settle(self, rule: Rule) -> None:
         """Applies to a stream's earlier batches what a check has learned from a later one."""
@@ -156,6 +162,8 @@ class Ledger:
             self.unsure = float(self.unsure)
         if isinstance(self.unsure, float) and self.unsure:
             return self.doubt or "it divides a sum by a number that may be a clamped count of 0"
+        if len(self.readings) > 1 and any(count is not None for count in self.counts.values()):
+            return self.doubt or "its number of terms differs between batches"
         if self.doubt or len(self.signatures) == 1:
             return self.doubt
         if not same_terms(self.signatures):

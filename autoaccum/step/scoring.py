@@ -126,6 +126,8 @@ class Scoring(Job):
     def conclude(self, batch: Batch | None, plan: Plan) -> None:
         self._batch = batch
         self.pending.rows.clear()  # They would grow with a stream.
+        if self._is_stream and not self.runs_whole:
+            self.pending.note_reading(self.objective.rule)
         if self.ledger.pieces:
             self._total = self.objective.ledger()
             self._total.absorb(self.pending)

@@ -148,6 +148,8 @@ def keyed(reductions: list[Reduction]) -> list[tuple[Key, Reduction]]:
         # `outputs.sum() * 0` stands in for an empty micro-batch, and is no other sum's twin.
         if name == "Sum" and reduction.divisor is None and is_zero(reduction.factor):
             name = "zero"
+        elif reduction.kind is Kind.SUM and name.startswith("NllLoss"):
+            name = f"summed {name}"  # No twin of a mean cross-entropy that an `if` leaves out.
         if reduction.kind is Kind.PENALTY:
             pairs.append((PENALTY, reduction))
         else:

@@ -185,6 +185,25 @@ def test_a_mean_of_all_samples_that_one_batch_of_a_stream_leaves_out_warns():
         Accumulator(mlp(), loss).backward_all(halves(sequences(24, empty=range(12))))
 
 
+def test_a_stream_warns_if_a_later_batch_shows_that_an_earlier_one_was_misread():
+    def loss(model, batch):
+        pairs = zip(squares(model, batch), batch["mask"], strict=True)
+        means = [row[mask].mean() for row, mask in pairs if mask.any()]
+        return torch.stack(means).mean() if means else masked(model, batch)
+
+    with pytest.warns(SplitWarning, match="differs between batches"):
+        Accumulator(mlp(), loss).backward_all(halves(sequences(6, empty=(0, 1))))
+
+
+def test_a_summed_entropy_is_not_taken_for_a_mean_that_is_left_out():
+    def loss(model, batch):
+        mean = entropy(model, batch) if batch["mask"].any() else 0
+        return mean + entropy(model, batch, reduction="sum")
+
+    model, batch = mlp(), sequences(12, empty=(0, 1, 2))
+    assert_exact(Accumulator(model, loss, grad_accum=2), model, loss, batch, stream=True)
+
+
 NOISES = {
     "normal": lambda x: torch.normal(0.0, 1.0, x.shape, device=x.device),
     "normal around": lambda x: torch.normal(x, 0.1),
