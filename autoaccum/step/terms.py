@@ -146,7 +146,7 @@ def keyed(reductions: list[Reduction]) -> list[tuple[Key, Reduction]]:
     for reduction in reductions:
         name = reduction.name
         # `outputs.sum() * 0` stands in for an empty micro-batch, and is no other sum's twin.
-        if name == "Sum" and reduction.divisor is None and is_zero(reduction.factor):
+        if name == "Sum" and reduction.divisor is None and _has_no_weight(reduction):
             name = "zero"
         elif reduction.kind is Kind.SUM and name.startswith("NllLoss"):
             name = f"summed {name}"  # No twin of a mean cross-entropy that an `if` leaves out.
@@ -156,6 +156,10 @@ def keyed(reductions: list[Reduction]) -> list[tuple[Key, Reduction]]:
             seen[name] = seen.get(name, -1) + 1
             pairs.append(((name, seen[name]), reduction))
     return pairs
+
+
+def _has_no_weight(reduction: Reduction) -> bool:
+    return reduction.scale == 0 or is_zero(reduction.factor)
 
 
 def read(loss: Returned, samples: int, rule: Rule, values: Mapping[Any, Number]) -> list[Term]:
