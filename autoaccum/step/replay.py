@@ -4,6 +4,7 @@ The last chunk's graph may stay. Backward starts with it, so a call never holds 
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -40,6 +41,18 @@ class Joined(NamedTuple):
     differentiable: list[bool]
 
 
+class Replays:
+    """The autograd nodes of one loss's calls. Each holds its inputs and its module's state, from
+    which a path may lead back to the graph. The garbage collector cannot see such a cycle."""
+
+    def __init__(self) -> None:
+        self.nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def release(self) -> None:
+        for node in list(self.nodes):
+            node.function = None
+
+
 @dataclass
 class Chunked:
     """A function whose results for chunks are joined along an axis, or added up if it is None."""
@@ -54,6 +67,7 @@ class Chunked:
     resuming: Callable[[], Context]  # Inside that, the state in which the first run ended.
     backward_pass: Callable[[int, list[Tensor]], Context]  # Of a chunk, from its roots.
     refuse: Callable[[], Exception]
+    replays: Replays
     differentiates: bool = False
     leaves: list[Tensor] = field(default_factory=list)  # What it uses beside its inputs.
     keeps_last: bool = False
@@ -215,6 +229,7 @@ class _Replay(torch.autograd.Function):
     def forward(ctx: Any, function: Chunked, result: list[Joined], *tensors: Any) -> Any:
         joined = result.pop()
         ctx.function, ctx.cuts = function, joined.cuts
+        function.replays.nodes.add(ctx)
         ctx.save_for_backward(*tensors[: len(function.cuts)])
         ctx.set_materialize_grads(False)
         pairs = zip(joined.tensors, joined.differentiable, strict=True)
@@ -223,7 +238,12 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        function: Chunked = ctx.function
+        function: Chunked | None = ctx.function
+        if function is None:
+            raise RuntimeError(
+                "A gradient has reached a module's output from an earlier step or attempt. "
+                "Detach what the loss keeps for later."
+            )
         try:
             inputs = list(ctx.saved_tensors)
         except RuntimeError as error:

@@ -18,7 +18,7 @@ from autoaccum.step.batches import cut_rows
 from autoaccum.step.buffers import SavedBuffers
 from autoaccum.step.calls import Call, Interceptor, flatten, is_plain, unflatten
 from autoaccum.step.peers import Solo
-from autoaccum.step.replay import Chunked, Context, Cut, Tensors
+from autoaccum.step.replay import Chunked, Context, Cut, Replays, Tensors
 from autoaccum.step.rowwise import Recipe, Recipes
 from autoaccum.step.sketch import fold
 from autoaccum.step.snapshot import RandomState, modules_of, parameters_in
@@ -60,7 +60,7 @@ class Splitter:
         self.space, self.recipes, self.samples, self.cuts = space, recipes, samples, cuts
         self.peers, self.backward_pass = peers or Solo(), backward_pass
         self.keeps_last = keeps_last  # The graph of each call's last chunk.
-        self.calls_begun = 0
+        self.calls_begun, self.replays = 0, Replays()
         self.interceptor = Interceptor(self.answer)
         self.is_in_chunk = False  # Still true after an error there.
         self.on_outputs: Callable[..., None] = lambda *_: None  # As a forward hook.
@@ -90,10 +90,14 @@ class Splitter:
                     raise self.recipes.refuse(module)
 
     def apply(self, split: "SplitCall") -> Tensors:
+        def require_whole() -> None:  # The graph keeps this, so it must not hold the call.
+            raise recipes.refuse(module)
+
+        recipes, module = self.recipes, split.call.module
         tensors = split.chunked()(split.inputs)
         for index in split.intermediates:  # What comes through the other outputs would be missing.
             if tensors[index].requires_grad:
-                engine.when_gradient_is_read(tensors[index], split.require_whole)
+                engine.when_gradient_is_read(tensors[index], require_whole)
         return tensors
 
     @property
@@ -205,6 +209,7 @@ class SplitCall:
             resuming=self._resuming,
             backward_pass=self._backward_pass,
             refuse=self._refuse,
+            replays=splitter.replays,
             differentiates=self._differentiates,
             leaves=self._leaves,
             keeps_last=self._keeps_last,
@@ -233,9 +238,6 @@ class SplitCall:
         argument.clear()
         argument.update(outputs)
         return argument
-
-    def require_whole(self) -> None:
-        raise self._refuse()
 
     def _withheld(self, kind: type) -> Withheld:
         for name in (Withheld.__name__, kind.__name__):

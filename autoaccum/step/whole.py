@@ -121,6 +121,7 @@ class WholeLoss:
             release_frames(error)
             self._has_given_up, objective.replays_all = not keeps_last, True
         finally:  # Or they would be in cycles.
+            splitter.replays.release()
             splitter.backward_pass, splitter.on_outputs = contextlib.nullcontext, lambda *_: None
         space.memory.free()
         raise Again

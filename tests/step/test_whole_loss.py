@@ -524,6 +524,50 @@ def test_nothing_waits_for_the_garbage_collector(trains):
         gc.enable()
 
 
+def stores_its_outputs(model, outputs, x):
+    model.latest = outputs
+    return spread(outputs)
+
+
+def has_terms_that_may_be_empty(model, outputs, x):
+    labels = (x[:, 0] > 0).long()
+    first, second = (functional.cross_entropy(o, labels) for o in (outputs, outputs - outputs[0]))
+    return first + second
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("reduce", [stores_its_outputs, has_terms_that_may_be_empty])
+def test_no_step_leaves_its_calls_behind(reduce, inside):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            outputs = self[0](x := x.clone())
+            seen.append(weakref.ref(x.untyped_storage()))
+            return reduce(self, outputs, x) if inside else outputs
+
+    def loss(model, x):
+        seen.append(weakref.ref((x := x.clone()).untyped_storage()))
+        return model(x) if inside else reduce(model, model(x), x)
+
+    model, seen = Model(mlp()), []
+    accumulator = Accumulator(model, loss, grad_accum=3, reduction="whole")
+    for _ in range(4):
+        accumulator.backward(rows())
+    gc.collect()
+    assert sum(ref() is not None for ref in seen) == 0
+
+
+def test_an_output_that_was_kept_for_a_later_step_has_to_be_detached():
+    def loss(model, x):
+        queue.append(model(x))
+        return spread(torch.cat(queue))
+
+    queue = []
+    accumulator = Accumulator(mlp(), loss, grad_accum=3, reduction="whole")
+    accumulator.backward(rows())
+    with pytest.raises(RuntimeError, match="Detach what the loss keeps"):
+        accumulator.backward(rows())
+
+
 def in_parts(loss, parts):
     return lambda model, x: sum(loss(model, part) for part in x.chunk(parts)) / parts
 
