@@ -66,6 +66,14 @@ class _Run(NamedTuple):
     shapes: list[torch.Size]  # Of its extra outputs.
 
 
+def _constant(run: _Run, rule: Rule) -> float:
+    """What the loss adds beside its terms."""
+    found: list[float | None] = []
+    if run.loss.grad_fn is not None and not rule.reduction:
+        graph.reductions(run.loss, run.watcher.values, run.samples, rule.opened, constants=found)
+    return sum(filter(None, found), 0.0)
+
+
 class _Declared(Exception):
     pass
 
@@ -136,12 +144,7 @@ class Comparison:
             raise torch.OutOfMemoryError("Out of memory: backward would take as much again.")
         self.draws = self._random.has_moved()
         self._revive, figures = whole.watcher.has_revived, self._figures(whole, rule)
-        constants: list[float | None] = []
-        if whole.loss.grad_fn is not None and not (rule.reduction or self._revive):
-            graph.reductions(
-                whole.loss, whole.watcher.values, whole.samples, rule.opened, constants=constants
-            )
-        rule = dataclasses.replace(rule, constant=sum(filter(None, constants), 0.0))
+        rule = dataclasses.replace(rule, constant=(constant := _constant(whole, rule)))
         groups = {key: index % _MOST_PASSES for index, key in enumerate(figures)}
         expected = self._measure_whole(whole, rule, groups)
         value, watcher, dtypes = whole.loss.item(), whole.watcher, set(whole.watcher.dtypes)
@@ -149,6 +152,10 @@ class Comparison:
         watcher.keep_spreads_into(whole.loss)
         shapes = whole.shapes
         del whole
+        if constant and self._revive:  # A step does not add what a weight of 0 hides.
+            self._revive = False
+            rule.constant = _constant(self._forward(self.cuts, restore=True), rule)
+            self._revive = True
 
         parts = [self._forward([cut], restore=cut is self.cuts[0]) for cut in self.cuts]
         pairs = zip(shapes, parts[0].shapes, strict=False)
@@ -167,7 +174,7 @@ class Comparison:
         ]
         total = float(ledger.loss())
         scale = sum(abs(float(ratio(t.total, ledger.divisor(t.key)))) for own in found for t in own)
-        scale += abs(rule.constant) * len(parts)  # Each part rounds its sum with it.
+        scale += abs(constant) * len(parts)  # Each part rounds its sum with it.
         del parts, found
 
         self.objective.dtypes_seen |= dtypes

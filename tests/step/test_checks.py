@@ -109,6 +109,28 @@ def test_a_divisor_that_is_a_constant_at_some_steps_only():
         assert_exact(accumulator, model, loss, sequences(6, empty=(0, 1)) | {"turn": turn})
 
 
+@pytest.mark.parametrize("hidden", [0, 3])
+def test_a_constant_beside_a_weight_of_zero_is_reported_once(hidden):
+    def loss(model, batch):
+        return 1 + squares(model, batch).sum() / 128 + 0.0 * (hidden + masked(model, batch))
+
+    model = mlp()
+    accumulator = Accumulator(model, loss, grad_accum=2)
+    for _ in range(2):
+        assert not assert_exact(accumulator, model, loss, sequences(8)).whole_loss
+
+
+def test_a_zero_stand_in_is_not_taken_for_a_term_under_weights_that_are_tensors():
+    def loss(model, batch):
+        total = masked(model, batch)
+        term = total / len(batch["x"]) if batch["mask"].any() else total * 0
+        return (torch.stack([term]) * term.new_ones(1)).sum()
+
+    model, batch = mlp(), sequences(12, empty=(0, 1, 2))
+    report = Accumulator(model, loss, grad_accum=2).backward_all(halves(batch))
+    assert_matches(report, model, unsplit(model, loss, batch))
+
+
 def test_a_figure_of_the_batch_that_is_only_logged_raises_no_doubt():
     def loss(model, batch):
         spread = (batch["t"] - batch["t"].mean()).pow(2).sum()
