@@ -54,6 +54,8 @@ def never_waiting():
 def in_new_process(function, environment=os.environ, **variables):
     """Runs a test module's function where the allocator can still be configured."""
     call = f"from {function.__module__} import {function.__name__} as run; run()"
+    # Autograd's thread for the card aborts the process if it is still tidying up when Python ends.
+    call += "; import time; time.sleep(0.5)"
     done = subprocess.run(
         [sys.executable, "-c", call],
         env={**environment, **variables},
