@@ -10,27 +10,27 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from autoaccum.memory.planner import Planner
-from autoaccum.memory.setting import Auto, parse_grad_accum
+from autoaccum.batch.batch import Batch, SplitBatch
+from autoaccum.batch.containers import map_tensors
+from autoaccum.checks.way import MayBeOneBatch, Scoring
+from autoaccum.internals.modes import eval_mode, with_gradients
+from autoaccum.loss.objective import ComputeLoss, DefaultLoss, Objective, choose_loss
 from autoaccum.memory.sizes import Size
 from autoaccum.memory.tracker import uncounted
+from autoaccum.model.tracked import TrackedModel, as_list
+from autoaccum.parallel.detect import ranks_of
+from autoaccum.passes.evaluate import Evaluation, OnOutputs
+from autoaccum.passes.predict import Function, Inference, default_prediction
+from autoaccum.passes.stream import Stream
+from autoaccum.passes.train import OneBatch
+from autoaccum.passes.two_stage import TwoStage, TwoStageEvaluation, TwoStageTraining
+from autoaccum.planning.planner import Planner
+from autoaccum.planning.setting import Auto, parse_grad_accum
 from autoaccum.reports import StepReport
-from autoaccum.step.attempts import Search, attempt
+from autoaccum.rollback.snapshot import RNGState, Snapshot
 from autoaccum.step.backward import Training
-from autoaccum.step.batches import Batch, SplitBatch
-from autoaccum.step.containers import map_tensors
-from autoaccum.step.evaluation import Evaluation, OnOutputs
-from autoaccum.step.inference import Function, Inference, default_prediction
-from autoaccum.step.job import Job
-from autoaccum.step.modes import eval_mode, with_gradients
-from autoaccum.step.objective import ComputeLoss, DefaultLoss, Objective, choose_loss
-from autoaccum.step.one_batch import OneBatch
-from autoaccum.step.parallel import ranks_of
-from autoaccum.step.scoring import MayBeOneBatch, Scoring
-from autoaccum.step.snapshot import RandomState, Snapshot
-from autoaccum.step.stream import Stream
-from autoaccum.step.two_stage import TwoStage, TwoStageEvaluation, TwoStageTraining
-from autoaccum.step.workspace import Workspace, as_list
+from autoaccum.step.retry import Job
+from autoaccum.step.search import Search, attempt
 
 
 class _Effort(NamedTuple):
@@ -72,7 +72,7 @@ def _run_batch(job: Job, batch: Batch | None, before: Snapshot) -> _Effort:
 def _run(job: Job, batches: Iterable[Any], several: bool) -> tuple[_Effort, Any]:
     """Runs a job on each batch, and leaves no trace if it raises."""
     space, total, start = job.space, _Effort(), None
-    random = RandomState(space.devices) if several else None  # A loader may draw from it.
+    random = RNGState(space.devices) if several else None  # A loader may draw from it.
     try:
         job.begin()
         with space.ranks.stepping(), space.grouping():
@@ -152,7 +152,7 @@ class Accumulator:
     ) -> None:
         self._setting = parse_grad_accum(grad_accum)
         loss = choose_loss(compute_loss, criterion)
-        self._space = space = Workspace(
+        self._space = space = TrackedModel(
             ranks_of(model),
             as_list(optimizers),
             memory_limit,

@@ -13,7 +13,7 @@ from torch import nn
 
 import autoaccum
 from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Loss, SplitWarning
-from autoaccum.step.snapshot import RandomState
+from autoaccum.rollback.snapshot import RNGState
 from tests.support import (
     KIB,
     MIB,
@@ -504,10 +504,10 @@ def test_an_oom_from_the_loader_is_not_retried():
 def test_numpys_spare_normal_deviate_survives_one_rollback_inside_another():
     np.random.seed(0)
     np.random.randn()  # They are made in pairs.
-    outer, spare = RandomState(), np.random.randn()
-    RandomState()
+    outer, spare = RNGState(), np.random.randn()
+    RNGState()
     outer.restore()
-    inner = RandomState()
+    inner = RNGState()
     np.random.randn()
     inner.restore()
     assert np.random.randn() == spare

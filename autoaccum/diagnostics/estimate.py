@@ -13,23 +13,23 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autoaccum.accumulator import Accumulator
+from autoaccum.batch.batch import count_groups
+from autoaccum.batch.containers import tensors_in
+from autoaccum.internals.modes import with_gradients
+from autoaccum.loss.objective import ComputeLoss
 from autoaccum.memory.devices import resident_tensors
-from autoaccum.memory.optimizers import (
+from autoaccum.memory.sizes import Size, format_size, parse_size
+from autoaccum.memory.tracker import bytes_of
+from autoaccum.planning.optimizers import (
     is_known,
     missing_state_bytes,
     step_temporary_bytes,
     unwrapped,
 )
-from autoaccum.memory.planner import parts_for
-from autoaccum.memory.probe import units_within
-from autoaccum.memory.setting import Auto, is_count
-from autoaccum.memory.sizes import Size, format_size, parse_size
-from autoaccum.memory.tracker import bytes_of
-from autoaccum.step.batches import count_groups
-from autoaccum.step.containers import tensors_in
-from autoaccum.step.modes import with_gradients
-from autoaccum.step.objective import ComputeLoss
-from autoaccum.step.snapshot import RandomState
+from autoaccum.planning.planner import parts_for
+from autoaccum.planning.probe import units_within
+from autoaccum.planning.setting import Auto, is_count
+from autoaccum.rollback.snapshot import RNGState
 
 _STAND_IN = (512, 512)  # Large enough for factored and block-quantised state to show as such.
 
@@ -147,7 +147,7 @@ def _measured_state(optimizer: Optimizer) -> int:
         if trained := [parameter for parameter in group["params"] if parameter.requires_grad]:
             stand_in = nn.Parameter(trained[0].new_ones(_STAND_IN))
             stand_in.grad = torch.ones_like(stand_in)
-            random = RandomState([stand_in.device])
+            random = RNGState([stand_in.device])
             try:
                 twin = type(optimizer)([group | {"params": [stand_in]}], **defaults)
                 twin.step()

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from autoaccum.accumulator import Accumulator
+from autoaccum.batch.batch import Batch
 from autoaccum.errors import SplitWarning
-from autoaccum.step import engine, terms
-from autoaccum.step.batches import Batch
-from autoaccum.step.calm import Calm
-from autoaccum.step.gradients import Gradients
-from autoaccum.step.modes import uncompiled, with_gradients
-from autoaccum.step.objective import ComputeLoss, Objective
+from autoaccum.internals import engine
+from autoaccum.internals.deterministic import Deterministic
+from autoaccum.internals.modes import uncompiled, with_gradients
+from autoaccum.loss import terms
+from autoaccum.loss.objective import ComputeLoss, Objective
+from autoaccum.rollback.gradients import Gradients
 
 _CHANCE = (
     "dropout or other random numbers. Each micro-batch draws its own, so the update is the same "
@@ -127,14 +128,17 @@ class _Check:
         return max(errors) <= (1e-9 if tolerance <= 1e-6 else tolerance)
 
     def causes(self) -> Iterator[str]:
-        calm = self.errors(Calm())
+        calm = self.errors(Deterministic())
         exact_when_calm = self.passes(calm)
-        for cause, mode in ((_CHANCE, Calm(chance=False)), (_BATCHNORM, Calm(batchnorm=False))):
+        for cause, mode in (
+            (_CHANCE, Deterministic(chance=False)),
+            (_BATCHNORM, Deterministic(batchnorm=False)),
+        ):
             errors = self.errors(mode)
             if not self.passes(errors) and not math.isclose(max(errors), max(calm), rel_tol=1e-3):
                 yield cause
         if not exact_when_calm:
-            with Calm():
+            with Deterministic():
                 yield self._cause_in_loss()
 
     def _cause_in_loss(self) -> str:

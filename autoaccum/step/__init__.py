@@ -1,1 +1,1 @@
-"""The parts of one step: batches, loss weights, rollback, BatchNorm and ranks."""
+"""The retry loop, and the transaction in which it runs."""

@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoaccum.batch.batch import Batch
+from autoaccum.batch.outputs import DeviceOutputs
+from autoaccum.checks.way import Scoring
+from autoaccum.counts import Number, at_least, times
+from autoaccum.internals import engine
+from autoaccum.internals.modes import replays_cuda_graphs
+from autoaccum.loss.objective import Objective
+from autoaccum.loss.terms import Key, Returned, Term
 from autoaccum.memory.oom import outlasting_oom
-from autoaccum.memory.optimizers import missing_state_bytes, step_blocks
-from autoaccum.memory.planner import Planner
-from autoaccum.memory.policy import Plan
-from autoaccum.step import engine
-from autoaccum.step.batches import Batch
-from autoaccum.step.gradients import Gradients
-from autoaccum.step.modes import replays_cuda_graphs
-from autoaccum.step.numbers import Number, at_least, times
-from autoaccum.step.objective import Objective
-from autoaccum.step.outputs import DeviceOutputs
-from autoaccum.step.placement import Placement
-from autoaccum.step.scoring import Scoring
-from autoaccum.step.snapshot import Snapshot
-from autoaccum.step.terms import Key, Returned, Term
-from autoaccum.step.workspace import Piece
+from autoaccum.model.tracked import MicroBatch
+from autoaccum.planning.optimizers import missing_state_bytes, step_blocks
+from autoaccum.planning.planner import Planner
+from autoaccum.planning.policy import Split
+from autoaccum.rollback.gradients import Gradients
+from autoaccum.rollback.placement import Placement
+from autoaccum.rollback.snapshot import Snapshot
 
 _NOTHING = contextlib.nullcontext()
 
@@ -50,14 +50,14 @@ class Training(Scoring):
         if scaler is not None and space.peers.size > 1:  # A rank may get no data.
             outlasting_oom(lambda: scaler.scale(torch.zeros((), device=space.device)))
 
-    def first_plan(self, batch: Batch | None, before: Snapshot) -> Plan:
+    def first_plan(self, batch: Batch | None, before: Snapshot) -> Split:
         if batch is not None and batch.leaves:
             self.gradients.adopt(batch.leaves)
         states = sum(len(optimizer.state) for optimizer in self.space.optimizers)
         self.planner.notice(states, self._reserve)
         return super().first_plan(batch, before)
 
-    def start(self, batch: Batch | None, plan: Plan, is_first: bool) -> None:
+    def start(self, batch: Batch | None, plan: Split, is_first: bool) -> None:
         super().start(batch, plan, is_first)
         self._is_split = plan.parts > 1 or self.joins
         self._is_short = self.planner.is_short_of_memory or self._ran_out
@@ -75,7 +75,7 @@ class Training(Scoring):
             if plan.parts > 1 and self._can_go_finer and not self.space.ranks.sharded:
                 self.gradients.place(self.objective.dense_gradients)
 
-    def conclude(self, batch: Batch | None, plan: Plan) -> None:
+    def conclude(self, batch: Batch | None, plan: Split) -> None:
         super().conclude(batch, plan)
         self.gradients.complete()
         if self._is_short:
@@ -106,7 +106,7 @@ class Training(Scoring):
             return "keeping the float32 sums on the host"
         return super().make_room(last_resort)
 
-    def rehearse(self, piece: Piece) -> None:
+    def rehearse(self, piece: MicroBatch) -> None:
         self.push([(root, 1.0) for root in self.explore(self.objective.call(piece)[0])])
 
     def after_trials(self) -> None:
@@ -153,11 +153,11 @@ class Training(Scoring):
         ]
         self.push(seeds, **options)
 
-    def deliver(self, outputs: Any, piece: Piece) -> None:
+    def deliver(self, outputs: Any, piece: MicroBatch) -> None:
         if outputs is not None and piece.real:
             self._outputs.add(outputs, piece.samples)
 
-    def guess_divisor(self, term: Term, piece: Piece, batch: Batch) -> Number:
+    def guess_divisor(self, term: Term, piece: MicroBatch, batch: Batch) -> Number:
         """Stands in for the batch's count until that is known, keeping fp16 gradients in range."""
         if term.count is None:
             return 1.0

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-from autoaccum.memory.setting import is_count
+from autoaccum.planning.setting import is_count
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from autoaccum.accumulator import Accumulator
-from autoaccum.step.snapshot import RandomState
-from autoaccum.step.workspace import Workspace
-from autoaccum.training.feed import Feed
+from autoaccum.model.tracked import TrackedModel
+from autoaccum.rollback.snapshot import RNGState
+from autoaccum.training.data.feed import Feed
 from autoaccum.training.interrupts import Interrupts
-from autoaccum.training.metrics import Metrics
+from autoaccum.training.reporting.metrics import Metrics
 
 
 class Evaluator:
     def __init__(
         self,
         accumulator: Accumulator,
-        space: Workspace,
+        space: TrackedModel,
         loader: Iterable[Any] | None,
         metrics: Any,
         share: bool | None,
@@ -34,7 +34,7 @@ class Evaluator:
                 raise ValueError(
                     "There is nothing to evaluate. Pass a loader, or `eval_dataloader=`."
                 )
-            chance = RandomState(space.devices)
+            chance = RNGState(space.devices)
             try:
                 metrics.reset()
                 with feed.one_pass() as batches:

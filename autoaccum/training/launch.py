@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoaccum.memory.devices import device_of
-from autoaccum.step.parallel import is_parallel
-from autoaccum.step.ranks import HiddenDDP, require_shared
+from autoaccum.parallel.ddp import HiddenDDP, require_shared
+from autoaccum.parallel.detect import is_parallel
 from autoaccum.training.update import parameters_of
 
 

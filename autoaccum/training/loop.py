@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from autoaccum.step.modes import eval_mode
-from autoaccum.step.snapshot import RandomState
-from autoaccum.training.callbacks import Callback
+from autoaccum.internals.modes import eval_mode
+from autoaccum.rollback.snapshot import RNGState
 from autoaccum.training.duration import Duration, Interval
 from autoaccum.training.evaluator import Evaluator
 from autoaccum.training.interrupts import Interrupts, cut_short
+from autoaccum.training.reporting.callbacks import Callback
 from autoaccum.training.run import Run
 from autoaccum.training.saver import Saver
 
@@ -62,7 +62,7 @@ class Loop:
             self._run.begin(None)
 
     def _start_listeners(self, trainer: Any, cleanup: contextlib.ExitStack) -> None:
-        model, chance = self._run.model, RandomState(self._run.space.devices)
+        model, chance = self._run.model, RNGState(self._run.space.devices)
         if not model.training:  # Otherwise layers that the user has frozen stay frozen.
             cleanup.enter_context(eval_mode(model))  # Puts every layer's mode back at the end.
             model.train()

@@ -7,22 +7,22 @@ import torch
 from torch import nn
 
 from autoaccum.accumulator import Accumulator
-from autoaccum.step.containers import on_host
-from autoaccum.step.snapshot import RandomState
-from autoaccum.step.workspace import Workspace
-from autoaccum.training import state
-from autoaccum.training.callbacks import Callback
+from autoaccum.batch.containers import on_host
+from autoaccum.model.tracked import TrackedModel
+from autoaccum.rollback.snapshot import RNGState
+from autoaccum.training.checkpoint import state
+from autoaccum.training.checkpoint.storage import storable
+from autoaccum.training.data.feed import Feed
 from autoaccum.training.duration import Clock
-from autoaccum.training.feed import Feed
-from autoaccum.training.history import Record
-from autoaccum.training.storage import storable
+from autoaccum.training.reporting.callbacks import Callback
+from autoaccum.training.reporting.history import Record
 from autoaccum.training.update import Update
 
 
 @dataclass
 class Run:
     model: nn.Module
-    space: Workspace
+    space: TrackedModel
     accumulator: Accumulator
     update: Update
     feed: Feed
@@ -56,7 +56,7 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         own = {
-            "random": RandomState(self.space.devices).state,
+            "random": RNGState(self.space.devices).state,
             "device": self.space.device.type,
             "feed": self.feed.state_dict(),
             "accumulator": self.accumulator.state_dict(),
@@ -84,7 +84,7 @@ class Run:
             for callback, kept in zip(callbacks, own["callbacks"].get(name, ()), strict=False):
                 callback.load_state_dict(kept)
         devices = self.space.devices if own["device"] == self.space.device.type else ()
-        RandomState.of(own["random"], devices).restore()
+        RNGState.of(own["random"], devices).restore()
         self.feed.load_state_dict(own["feed"])
 
 

@@ -4,12 +4,12 @@ import logging
 import math
 from typing import Any
 
-from autoaccum.training.checkpoints import Checkpoints
+from autoaccum.training.checkpoint.checkpoints import Checkpoints
+from autoaccum.training.checkpoint.folder import Folder
+from autoaccum.training.checkpoint.storage import storable
 from autoaccum.training.duration import Duration, Interval
-from autoaccum.training.folder import Folder
-from autoaccum.training.metrics import Watch
+from autoaccum.training.reporting.metrics import Watch
 from autoaccum.training.run import Run
-from autoaccum.training.storage import storable
 
 logger = logging.getLogger("autoaccum")
 

@@ -8,18 +8,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autoaccum.accumulator import Accumulator
-from autoaccum.memory.setting import Auto
-from autoaccum.step.objective import ComputeLoss
-from autoaccum.step.workspace import as_list
+from autoaccum.loss.objective import ComputeLoss
+from autoaccum.model.tracked import as_list
+from autoaccum.planning.setting import Auto
 from autoaccum.training import arguments, launch
-from autoaccum.training.callbacks import as_callback
-from autoaccum.training.checkpoints import Checkpoints
+from autoaccum.training.checkpoint.checkpoints import Checkpoints
+from autoaccum.training.data.feed import Feed
 from autoaccum.training.duration import Clock, Duration
 from autoaccum.training.evaluator import Evaluator
-from autoaccum.training.feed import Feed
-from autoaccum.training.history import History
 from autoaccum.training.loop import Loop
-from autoaccum.training.progress import Progress
+from autoaccum.training.reporting.callbacks import as_callback
+from autoaccum.training.reporting.history import History
+from autoaccum.training.reporting.progress import Progress
 from autoaccum.training.run import Run
 from autoaccum.training.saver import Saver
 from autoaccum.training.update import Update

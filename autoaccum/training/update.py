@@ -9,10 +9,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autoaccum.memory.devices import resident_tensors
 from autoaccum.memory.oom import recognise, release_frames
-from autoaccum.memory.optimizers import missing_state_bytes, step_temporary_bytes
 from autoaccum.memory.sizes import format_size
 from autoaccum.memory.tracker import bytes_of
-from autoaccum.step.workspace import Workspace
+from autoaccum.model.tracked import TrackedModel
+from autoaccum.planning.optimizers import missing_state_bytes, step_temporary_bytes
 
 # For others, the size of the state is only a guess.
 _KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
@@ -53,7 +53,7 @@ class Update:
         for parameter in (*parameters, *self.parameters()):
             parameter.grad = None
 
-    def apply(self, space: Workspace) -> None:
+    def apply(self, space: TrackedModel) -> None:
         if not self._room_checked:
             self._require_room(space)
             self._room_checked = True
@@ -85,7 +85,7 @@ class Update:
             watched = "loss" if scheduler.mode == "min" else list(results)[1]
             scheduler.step(results[watched])
 
-    def _require_room(self, space: Workspace) -> None:
+    def _require_room(self, space: TrackedModel) -> None:
         """Raises if the state that the first step creates clearly cannot fit."""
         known = [
             optimizer

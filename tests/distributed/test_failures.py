@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from autoaccum import Accumulator, BatchDoesNotFitError, Checkpoints, Trainer
-from autoaccum.step import peers
+from autoaccum.parallel import consensus as peers
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import (
     Tagger,

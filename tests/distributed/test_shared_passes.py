@@ -4,7 +4,7 @@ import pytest
 from torch.nn import functional
 
 from autoaccum import Accumulator
-from autoaccum.step import backlog
+from autoaccum.passes import backlog
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import Tagger, assert_joined, both_kinds, share, spread, text
 from tests.support import unsplit

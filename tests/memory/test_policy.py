@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from autoaccum.memory.policy import Plan, Policy, Shape, doubled
+from autoaccum.planning.policy import Policy, Shape, Split, doubled
 
 
 def step(policy, shape, limit):
@@ -13,7 +13,7 @@ def step(policy, shape, limit):
     plan, failed = policy.plan(shape), []
     while math.ceil(shape.units / plan.parts) * shape.size > limit:
         failed.append(plan)
-        plan = Plan(doubled(plan.parts, shape.units))
+        plan = Split(doubled(plan.parts, shape.units))
     if failed:
         policy.retried(shape, failed[-1], plan)
     else:
@@ -80,10 +80,10 @@ def test_never_goes_under_the_probes_split():
 
 def test_recomputation_is_for_large_samples_and_ends_with_the_shortage():
     policy, shape = Policy(), Shape(4, 100)
-    policy.retried(shape, Plan(4), Plan(4, recompute=True))
+    policy.retried(shape, Split(4), Split(4, recompute=True))
     assert not policy.plan(Shape(4, 10)).recompute
     plans = []
     for _ in range(200):
         plans.append(policy.plan(shape))
         policy.fitted(shape, plans[-1])
-    assert (plans[0], plans[-1]) == (Plan(4, True), Plan(1, False))
+    assert (plans[0], plans[-1]) == (Split(4, True), Split(1, False))

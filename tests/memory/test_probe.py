@@ -6,8 +6,8 @@ from torch import nn
 
 from autoaccum import Accumulator, Auto, estimate_memory, memory_limit
 from autoaccum.memory import devices
-from autoaccum.memory.optimizers import missing_state_bytes
 from autoaccum.memory.tracker import bytes_of
+from autoaccum.planning.optimizers import missing_state_bytes
 from tests.support import Toy, classification, fail_in, mlp, numbers, toy_loss
 
 

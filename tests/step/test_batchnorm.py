@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoaccum import Accumulator, BatchDoesNotFitError, SplitWarning, verify
 from autoaccum.demo.resnet import ResNet
+from autoaccum.internals.deterministic import Deterministic
+from autoaccum.layers import batchnorm
+from autoaccum.layers.batchnorm import GroupedBatchNorm
 from autoaccum.memory.tracker import Tracker
-from autoaccum.step import batchnorm
-from autoaccum.step.batchnorm import GroupedBatchNorm
-from autoaccum.step.calm import Calm
 from tests.support import (
     KIB,
     NO_PROBE,
@@ -283,9 +283,9 @@ def test_a_layer_keeps_a_forward_that_was_set_on_it():
 
 def test_calm_still_takes_batchnorm_out():
     layer, x = randomised(nn.BatchNorm1d(3)), inputs(8, 3)
-    with Calm():
+    with Deterministic():
         expected = torch.cat([layer(part) for part in x.split(3)])
-    with grouping(layer, 8), Calm():
+    with grouping(layer, 8), Deterministic():
         assert relative_error(layer(x), expected) < 1e-9
 
 

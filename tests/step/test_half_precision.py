@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from autoaccum import Accumulator, Auto, Loss, TwoStage, memory_limit
-from autoaccum.step import placement, sums
+from autoaccum.rollback import placement, sums
 from tests import emulator
 from tests.step.test_transaction import FailOnce
 from tests.support import (

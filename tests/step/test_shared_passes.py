@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from autoaccum import Accumulator, Auto, Loss, SplitWarning
-from autoaccum.step import backlog
+from autoaccum.passes import backlog
 from tests.step.test_transaction import FailOnce
 from tests.support import (
     assert_matches,

@@ -1,0 +1,240 @@
+"""Works out where the samples lie in a batch, or refuses to guess.
+
+The hard part is a list or tuple: it may hold *fields*, each with a row per sample, or *items*, one
+per sample. Each reading allows certain sample counts, and the batch as a whole must agree on one.
+"""
+
+import enum
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autoaccum.batch.containers import children, is_sequence, path_to, rebuilt
+
+Take = Callable[[slice], Any]
+
+_ARRAYS = (Tensor, np.ndarray)
+_WHOLE = (
+    *(type(None), str, bytes, numbers.Number, np.generic, enum.Enum, os.PathLike),
+    *(torch.dtype, torch.device, torch.Size),
+)
+_CHANNELS = (1, 3, 4)
+
+
+class AmbiguousBatch(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"Cannot split this batch: {reason}. Pass `split_batch=` to say how its samples are "
+            "laid out."
+        )
+
+
+@dataclass
+class _Node:
+    value: Any
+    path: str
+    nodes: list["_Node"] | None = None
+    as_fields: set[int] | None = None  # The sample counts that it allows; None for any.
+    as_items: int | None = None
+
+    @property
+    def counts(self) -> set[int] | None:
+        if self.as_items is None:
+            return self.as_fields
+        return {self.as_items} | (self.as_fields or set())
+
+    def walk(self) -> list["_Node"]:
+        return [self, *(node for child in self.nodes or () for node in child.walk())]
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, _WHOLE) or (isinstance(value, _ARRAYS) and value.ndim == 0)
+
+
+def _has_rows(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.ndim > 0 and value.layout is torch.strided and not value.is_nested
+    return isinstance(value, np.ndarray) and value.ndim > 0
+
+
+def _alike(values: Any) -> bool:
+    """Whether `values` could be the same field of different samples."""
+    present = [value for value in values if value is not None]
+    if all(_is_whole(value) for value in present):
+        return True
+    first = present[0]
+    if isinstance(first, _ARRAYS):
+        filled = [v for v in present if not isinstance(v, _ARRAYS) or 0 not in v.shape]
+        return len({(getattr(v, "ndim", None), getattr(v, "dtype", None)) for v in filled}) <= 1
+    if isinstance(first, Mapping):
+        return all(isinstance(v, Mapping) and not first.keys().isdisjoint(v) for v in present)
+    return all(
+        isinstance(v, type(first)) or isinstance(first, type(v)) for v in present
+    ) or not any(isinstance(v, _ARRAYS) or children(v) is not None for v in present)
+
+
+def _images(values: Any) -> bool:
+    return all(isinstance(v, _ARRAYS) and v.ndim == 3 and len(v) in _CHANNELS for v in values)
+
+
+def _stacks(values: Any) -> bool:
+    return all(isinstance(v, _ARRAYS) and v.ndim > 3 and len(v) not in (1, 3) for v in values)
+
+
+def _root_holds_fields(root: _Node) -> bool:
+    """Whether the outermost list is `[inputs, targets]` rather than a list of samples."""
+    values = root.value
+    if any(isinstance(value, _ARRAYS) and value.ndim for value in values):
+        if not _images(values) or any(len(value) != 3 for value in values):
+            return True
+        # Up to three tensors of three rows are more likely a batch of three sequences.
+        heights, widths = ({value.shape[axis] for value in values} for axis in (1, 2))
+        return len(values) <= 3 and min(len(heights), len(widths)) < 3
+    records = [node for node in root.nodes or () if node.nodes and node.as_items is None]
+    uncollated = any(_is_whole(leaf.value) for node in records for leaf in node.nodes or ())
+    return len(values) <= 3 and root.as_fields is not None and not uncollated
+
+
+class Layout:
+    """Reads batches, and remembers enough of them to see through a coincidence of sizes."""
+
+    def __init__(self) -> None:
+        self._holds_items: dict[str, bool] = {}
+        self._disputes: dict[tuple[str, str], str] = {}
+
+    def flat_fields(self, batch: Any) -> list[Tensor] | None:
+        """The common case, at a fraction of the cost: a few tensors with equally many rows."""
+        kind = type(batch)
+        if self._disputes or (kind is not tuple and kind is not list and kind is not dict):
+            return None
+        fields = list(batch.values() if kind is dict else batch)
+        rows = set()
+        for field in fields:
+            if type(field) is not Tensor or field.layout is not torch.strided or field.is_nested:
+                return None
+            rows.add(field.shape[:1])
+        if len(rows) != 1 or () in rows:
+            return None
+        if kind is not dict and "batch" not in self._holds_items:
+            if _images(fields):
+                return None
+            self._holds_items["batch"] = False
+        return None if self._holds_items.get("batch") else fields
+
+    def read(self, batch: Any) -> tuple[int, Take]:
+        """The number of samples, and a function that takes a range of them."""
+        root = self._parse(batch, "batch")
+        known = self._holds_items.get("batch")
+        if root.as_items is not None and (_root_holds_fields(root) if known is None else not known):
+            root.as_items = None
+        nodes = root.walk()
+        samples = self._count(root, nodes)
+        paths = {node.path for node in nodes}
+        for pair, reason in self._disputes.items():
+            if paths.issuperset(pair):
+                raise AmbiguousBatch(f"in an earlier batch, {reason}")
+        # `tuple(zip(*samples))` makes every field a list, so one sure list speaks for the rest.
+        itemwise = any(
+            node.as_items == samples
+            and (_images(node.value) or samples not in (node.as_fields or ()))
+            and node.as_fields is not None
+            for node in nodes
+        )
+        return samples, self._taker(root, samples, itemwise)
+
+    def _parse(self, value: Any, path: str) -> _Node:
+        if _has_rows(value):
+            return _Node(value, path, as_fields={len(value)})
+        if _is_whole(value):
+            return _Node(value, path)
+        if (items := children(value)) is None:
+            return _Node(value, path, as_fields=set())
+        if is_sequence(value) and value and all(map(_is_whole, value)):
+            return _Node(value, path, [], as_items=len(value))
+        nodes = [self._parse(child, path_to(value, path, key)) for key, child in items]
+        known = [counts for node in nodes if (counts := node.counts) is not None]
+        node = _Node(value, path, nodes, set.intersection(*known) if known else None)
+        if is_sequence(value) and value and _alike(value):
+            node.as_items = len(value)
+        return node
+
+    def _count(self, root: _Node, nodes: list[_Node]) -> int:
+        counts = root.counts
+        if counts is None:
+            raise AmbiguousBatch("it holds no tensor or list with a row per sample")
+        if not counts:
+            raise AmbiguousBatch(self._disagreement(root))
+        for node in nodes:
+            if len(counts) > 1 and node.as_items is not None and node.as_fields:
+                items = self._holds_items.get(node.path)
+                if items or (items is None and _images(node.value)):
+                    counts = counts & {node.as_items} or counts
+                elif items is False or _stacks(node.value):
+                    counts = counts & node.as_fields or counts
+        if len(counts) > 1:
+            culprit = next(node for node in nodes if node.as_items in counts)
+            raise AmbiguousBatch(_two_readings(culprit))
+        return next(iter(counts))
+
+    def _disagreement(self, node: _Node) -> str:
+        if node.nodes is None:
+            return f"`{node.path}` is a {type(node.value).__name__}, whose layout is unknown"
+        sized = [child for child in node.nodes if child.counts is not None]
+        first, agreed = sized[0], sized[0].counts or set()
+        for child in sized:
+            if not child.counts:
+                return self._disagreement(child)
+            if not (agreed := agreed & child.counts):
+                break
+        reason = f"`{child.path}` has {_extent(child)} but `{first.path}` has {_extent(first)}"
+        self._disputes[first.path, child.path] = reason
+        return reason
+
+    def _taker(self, node: _Node, samples: int, itemwise: bool) -> Take:
+        value = node.value
+        if node.counts is None:
+            return lambda rows: value
+        if node.nodes is None:
+            return value.__getitem__
+        if is_sequence(value) and self._by_item(node, samples, itemwise):
+            return lambda rows: type(value)(value[rows])
+        takers = [self._taker(child, samples, itemwise) for child in node.nodes]
+        return lambda rows: _with_encodings(rebuilt(value, [take(rows) for take in takers]), rows)
+
+    def _by_item(self, node: _Node, samples: int, itemwise: bool) -> bool:
+        as_items, as_fields = node.as_items == samples, samples in (node.as_fields or ())
+        if as_items != as_fields:
+            self._holds_items[node.path] = as_items
+            return as_items
+        if node.path in self._holds_items:
+            return self._holds_items[node.path]
+        if itemwise or samples == 1 or _stacks(node.value):
+            return itemwise or samples == 1
+        raise AmbiguousBatch(_two_readings(node))
+
+
+def _with_encodings(piece: Any, rows: slice) -> Any:
+    # A tokenizer's BatchEncoding keeps per-sample offsets beside its items.
+    if isinstance(piece, Mapping) and getattr(piece, "_encodings", None):
+        vars(piece)["_encodings"] = vars(piece)["_encodings"][rows]
+    return piece
+
+
+def _extent(node: _Node) -> str:
+    if node.as_items is not None:
+        return f"{node.as_items} items"
+    return " or ".join(map(str, sorted(node.counts or ()))) + " rows"
+
+
+def _two_readings(node: _Node) -> str:
+    rows = min(node.as_fields or (0,))
+    return (
+        f"`{node.path}` could be {node.as_items} samples, or {node.as_items} fields of "
+        f"{rows} samples each"
+    )

@@ -1,0 +1,1 @@
+"""Decides how a loss is weighted, by comparing gradients."""

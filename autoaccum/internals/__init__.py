@@ -1,0 +1,1 @@
+"""The parts of torch's machinery that this package reaches into."""

@@ -1,0 +1,1 @@
+"""Layers that run differently in a split step."""

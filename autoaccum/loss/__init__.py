@@ -1,0 +1,1 @@
+"""Calls a loss, reads its terms and adds them up."""

@@ -1,0 +1,1 @@
+"""The user's model as a step runs it."""

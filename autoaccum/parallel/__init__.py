@@ -1,0 +1,1 @@
+"""One process, DDP and FSDP2, behind one strategy object."""

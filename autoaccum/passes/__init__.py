@@ -1,0 +1,1 @@
+"""What is done with the micro-batches of one attempt."""

@@ -1,0 +1,1 @@
+"""Chooses how a batch is run, from what is known about the memory."""

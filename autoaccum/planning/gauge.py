@@ -1,0 +1,86 @@
+"""Watches what a batch does to the memory: its own peak, and whether the allocator thrashes.
+
+The device's peak is never reset, since that would wipe the user's own. So it tells a batch's peak
+only when it rises. Other batches are judged by one of about their load, sampled if need be.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from autoaccum.memory.base import Memory, Usage
+from autoaccum.planning.policy import Shape, Split, load_of
+
+_CLASSES_PER_DOUBLING = 4
+_SAMPLED_PASSES = 2  # The second micro-batch is the first to run beside the gradients.
+
+Guess = Callable[[Shape, Split], float | None]
+
+
+class Reading(NamedTuple):
+    peak: int | None
+    rise: float | None = None  # How much of the peak was the batch's own.
+    thrashing: bool = False
+
+
+def _class_of(shape: Shape, plan: Split) -> tuple[int, bool, bool]:
+    size = round(_CLASSES_PER_DOUBLING * math.log2(load_of(shape, plan.parts)))
+    return size, plan.parts > 1, plan.recompute
+
+
+class Gauge:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._rise_per_load: dict[tuple[int, bool, bool], float] = {}
+        self._start = self._end = Usage(None)
+        self._highest = self._passes_to_sample = 0
+        self._last: tuple[Shape, int] | None = None  # The last batch, and the flushes at its end.
+        self._flushed_before = False
+
+    def start(self) -> None:
+        """Comes before a batch's probe and attempts."""
+        self._start = self._memory.usage()
+
+    def attempt(self, shape: Shape, plan: Split) -> None:
+        self._highest = self._passes_to_sample = 0
+        if self._start.allocated is not None and self.expected_rise(shape, plan) is None:
+            self._passes_to_sample = _SAMPLED_PASSES
+
+    def wants_samples(self) -> bool:
+        """Whether `sample` should be called throughout the backward pass that is about to run."""
+        self._passes_to_sample -= 1
+        return self._passes_to_sample >= 0
+
+    def sample(self, *_: object) -> None:
+        self._highest = max(self._highest, self._memory.usage().allocated or 0)
+
+    def stop(self) -> None:
+        self._end, self._passes_to_sample = self._memory.usage(), 0
+
+    def expected_rise(self, shape: Shape, plan: Split) -> float | None:
+        rate = self._rise_per_load.get(_class_of(shape, plan))
+        return None if rate is None else rate * load_of(shape, plan.parts)
+
+    def finish(
+        self, shape: Shape, plan: Split, retried: bool, guess: Guess | None = None
+    ) -> Reading:
+        """`guess` gives the probe's idea of the rise, for work that has no backward pass."""
+        start, end = self._start, self._end
+        thrashing = self._is_thrashing(shape, 0 if retried else end.flushes - start.flushes)
+        self._last = shape, end.flushes
+        if start.allocated is None or start.peak is None or end.peak is None:
+            return Reading(self._memory.peak, None, thrashing)
+        exact = end.peak > start.peak
+        if highest := end.peak if exact and not retried else self._highest:
+            rate = (highest - start.allocated) / load_of(shape, plan.parts)
+            self._rise_per_load[_class_of(shape, plan)] = rate
+        rise = self.expected_rise(shape, plan) or (guess(shape, plan) if guess else None)
+        peak = end.peak if exact or not rise else min(end.peak, round(start.allocated + rise))
+        return Reading(peak, rise, thrashing)
+
+    def _is_thrashing(self, shape: Shape, flushes: int) -> bool:
+        # One flush clears the cache of another shape, or of whatever ran between the batches.
+        flushes -= self._last != (shape, self._start.flushes)
+        thrashing = flushes > 0 and self._flushed_before
+        self._flushed_before = flushes > 0 and not thrashing
+        return thrashing

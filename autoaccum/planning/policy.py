@@ -1,0 +1,101 @@
+"""Chooses splits from what earlier batches taught. Plain arithmetic, with no torch in it.
+
+A micro-batch's *load* is its number of units (samples, or BatchNorm groups) times the size of one,
+so that what long batches teach carries over to short ones.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_FIRST_WAIT = 50  # Steps from a shortage to the first try at growing back.
+_LONG_WAIT = 170  # Steps from one failed try to the next.
+_STALL = 8  # Steps after which a try is made even if the gap to the failed load is narrow.
+_NARROW = 1.1
+
+
+class Shape(NamedTuple):
+    units: int
+    size: float  # Elements in the batch per unit.
+
+
+class Split(NamedTuple):
+    parts: int
+    recompute: bool = False
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def doubled(parts: int, units: int) -> int:
+    """Twice the parts, but no micro-batch of one unit while a larger one is untried."""
+    if 2 * parts <= units // 2:
+        return 2 * parts
+    largest = ceil_div(units, parts)
+    if largest > 3 and units // 2 > parts:
+        return units // 2
+    return ceil_div(units, 2) if largest > 2 else units
+
+
+def load_of(shape: Shape, parts: int) -> float:
+    return ceil_div(shape.units, parts) * shape.size
+
+
+def _parts_within(shape: Shape, load: float) -> int:
+    # The factor keeps a load that was made from this very size from rounding down.
+    return ceil_div(shape.units, max(1, int(load / shape.size * (1 + 1e-9))))
+
+
+@dataclass
+class Policy:
+    good: float = 0.0  # The largest load that has fitted.
+    bad: float = math.inf  # The load that last failed.
+    wait: int = 0  # Steps until the next try at growing; negative while trying.
+    relieved: bool = False  # Whether `bad` has fitted since, so that the shortage has passed.
+    best: float = 0.0  # The load that fitted before the shortage.
+    recompute_from: float = math.inf  # The size from which one unit needs recomputation.
+
+    def plan(self, shape: Shape, fewest: int = 1) -> Split:
+        """The split to try first, of at least `fewest` parts."""
+        if self.bad == math.inf:
+            return Split(fewest)
+        parts = _parts_within(shape, self.good)
+        if self.wait > 0:
+            return Split(max(parts, fewest), shape.size >= self.recompute_from)
+        tries = [parts]
+        if self.relieved:
+            goal = self.best if self.good < self.best else math.inf
+            tries.append(_parts_within(shape, min(2 * self.good, goal)))
+        elif self.bad > _NARROW * self.good:
+            tries.append(_parts_within(shape, (self.good + self.bad) / 2))
+        if self.wait <= -_STALL:
+            tries += [parts - 1, ceil_div(shape.units, ceil_div(shape.units, parts) + 1)]
+        return Split(max(min(tries), fewest))
+
+    def fitted(self, shape: Shape, plan: Split) -> None:
+        """Learns from a step that ran at the first attempt."""
+        self.wait -= 1
+        if plan.recompute:
+            return
+        if shape.size >= self.recompute_from:
+            self.recompute_from = math.inf
+        self.good = max(self.good, load_of(shape, plan.parts))
+        self.relieved = self.good >= self.bad
+
+    def retried(self, shape: Shape, failed: Split, fitted: Split) -> None:
+        """Learns from a step that last failed at `failed`, and then ran at `fitted`."""
+        bad, good = load_of(shape, failed.parts), load_of(shape, fitted.parts)
+        growing = self.bad < math.inf and self.wait <= 0
+        self.wait = _LONG_WAIT if growing else _FIRST_WAIT
+        if fitted.recompute:
+            self.recompute_from = min(self.recompute_from, shape.size)
+        if bad <= self.good:
+            self.best, self.good = max(self.best, self.good), 0.0
+        self.good, self.bad, self.relieved = max(self.good, good), bad, False
+
+    def thrashed(self, shape: Shape, plan: Split) -> None:
+        """Learns from a step that finished, but only because the allocator kept flushing."""
+        largest = ceil_div(shape.units, plan.parts)
+        if largest > 1:
+            self.retried(shape, plan, Split(ceil_div(shape.units, largest * 3 // 4)))

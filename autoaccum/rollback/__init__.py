@@ -1,0 +1,1 @@
+"""What an attempt changes, kept so that it can be undone."""

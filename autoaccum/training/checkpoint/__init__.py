@@ -1,0 +1,1 @@
+"""Checkpoints, from the user's choice down to the bytes."""

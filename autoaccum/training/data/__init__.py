@@ -1,0 +1,1 @@
+"""Reads loaders: by epoch, and by rank."""

@@ -1,0 +1,234 @@
+"""Gives each rank its share of every batch, unless the user has shared the data out already."""
+
+import contextlib
+import copy
+import functools
+import hashlib
+import itertools
+import logging
+import operator
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from autoaccum.batch.batch import cut_rows
+from autoaccum.batch.containers import map_leaves
+from autoaccum.model.tracked import TrackedModel
+from autoaccum.rollback.snapshot import RNGState
+
+logger = logging.getLogger("autoaccum")
+
+NO_SHARE = object()  # Stands for a batch with fewer samples than there are ranks.
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    batches = getattr(loader, "batch_sampler", None)
+    found = (getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None))
+    return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
+
+
+def generators_of(loader: Any) -> list[torch.Generator]:
+    found = (getattr(owner, "generator", None) for owner in (loader, *samplers_of(loader)))
+    return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
+
+
+class OwnRNG:
+    """A random state of its own, which dropout on one rank cannot put out of step with another."""
+
+    def __init__(self) -> None:
+        self.state = RNGState()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        outer = RNGState()
+        self.state.restore()
+        try:
+            yield
+        finally:
+            self.state = RNGState()
+            outer.restore()
+
+    def drawing(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        end = object()
+        with self.in_use():
+            iterator = iter(iterable)
+        while True:
+            with self.in_use():
+                item = next(iterator, end)
+            if item is end:
+                return
+            yield item
+
+
+class Shares:
+    """An iterable over this rank's part of each of a loader's batches."""
+
+    def __init__(self, loader: Iterable[Any], space: TrackedModel, share: bool | None) -> None:
+        self._loader, self._space, self._peers = loader, space, space.peers
+        self.chance = OwnRNG()
+        if share is None and any(isinstance(s, DistributedSampler) for s in samplers_of(loader)):
+            share = False
+        elif share is None and _is_indexed(loader):
+            share = self._peek_agrees()
+        self._share = share  # If still unknown, each pass over the loader shows it.
+        self._by_index = _ByIndex(loader, self) if share and _is_indexed(loader) else None
+        self._announced = False
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._share is False:
+            self._announce(False)
+            return iter(self._loader)
+        self.chance.state = self._peers.gather(self.chance.state)[0]
+        if self._by_index:
+            self._announce(True)
+            return self.chance.drawing(self._by_index.batches())
+        batches, share = self.chance.drawing(self._loader), True
+        if (
+            self._share is None
+        ):  # A stream may be readable only once, so this is its real first batch.
+            first = list(itertools.islice(batches, 1))
+            batches = itertools.chain(first, batches)
+            share = _all_equal(self._peers.gather(_fingerprint(self._loader, first)))
+            if not share:
+                with self.chance.in_use():
+                    _part_ways(self._peers.rank)
+        self._announce(share)
+        return map(self._share_of, batches) if share else batches
+
+    def rows(self, samples: int) -> slice | None:
+        cuts = cut_rows(samples, self._peers.size, self._space.group)
+        return cuts[self._peers.rank] if self._peers.rank < len(cuts) else None
+
+    def _share_of(self, data: Any) -> Any:
+        batch = self._space.batch(data)
+        batch.cut(self._peers.size)  # Raises if it cannot be cut.
+        rows = self.rows(batch.samples)
+        return NO_SHARE if rows is None else batch.take(rows)
+
+    def _announce(self, share: bool) -> None:
+        if not self._announced:
+            self._announced = True
+            logger.info(
+                "Each rank takes its share of every batch"
+                if share
+                else "The ranks have data of their own, so the batch size is per rank"
+            )
+
+    def _peek_agrees(self) -> bool:
+        """Compares the ranks' first batches, drawn with the same seeds and then put back."""
+        first = _peek(self._loader)
+        if _all_equal(self._peers.gather(first)):
+            return True
+        # What differs between two tries on one rank is augmentation that we cannot seed.
+        steady = [a if a == b else None for a, b in zip(first, _peek(self._loader), strict=False)]
+        columns = itertools.zip_longest(*self._peers.gather(steady), fillvalue="absent")
+        comparable = [column for column in columns if None not in column]
+        if not all(map(_all_equal, comparable)):
+            return False
+        if len(comparable) == 1:  # Only the length.
+            raise ValueError(
+                "Cannot tell whether the ranks read the same data, since the loader's first batch "
+                "is never the same twice. Pass `share_batches=True` if they do, or else False."
+            )
+        return True
+
+
+class _ByIndex:
+    """A DataLoader's copy that loads only this rank's samples. It is that copy's batch sampler."""
+
+    def __init__(self, loader: Any, shares: Shares) -> None:
+        self._batches, self._shares = loader.batch_sampler, shares
+        self._rank = shares._peers.rank
+        self._has_share: deque[bool] = deque()
+        self._loader = copy.copy(loader)
+        vars(self._loader).update(
+            batch_sampler=self,
+            worker_init_fn=functools.partial(_start_worker, self._rank, loader.worker_init_fn),
+            in_order=True,
+            _iterator=None,
+        )
+
+    def batches(self) -> Iterator[Any]:
+        for batch in self._loader:
+            yield batch if self._has_share.popleft() else NO_SHARE
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._has_share.clear()
+        iterator = iter(self._batches)
+        first = list(itertools.islice(iterator, 1))
+        order = OwnRNG()  # The order goes on alike, and augmentation differently on each rank.
+        _part_ways(self._rank)
+        for indices in map(list, itertools.chain(first, order.drawing(iterator))):
+            rows = self._shares.rows(len(indices))
+            self._has_share.append(rows is not None)
+            yield indices[rows or slice(1)]  # An empty batch could not be collated.
+
+
+def _is_indexed(loader: Any) -> bool:
+    """Whether `loader` is a plain DataLoader that can be read again, and by any indices."""
+    return (
+        getattr(type(loader), "__iter__", None) is DataLoader.__iter__
+        and loader.batch_sampler is not None
+        and not isinstance(loader.dataset, IterableDataset)
+        and not any(isinstance(sampler, Iterator) for sampler in samplers_of(loader))
+    )
+
+
+def _seed(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def _part_ways(rank: int) -> None:
+    if rank:
+        _seed(int(torch.randint(2**62, (), device="cpu")) + rank)
+
+
+def _start_worker(rank: int, users_own: Any, worker: int) -> None:
+    _part_ways(rank)
+    if users_own is not None:
+        users_own(worker)
+
+
+def _peek(loader: Any) -> list[str]:
+    states = [(generator, generator.get_state()) for generator in generators_of(loader)]
+    loader = copy.copy(loader)
+    vars(loader).update(persistent_workers=False, in_order=True, _iterator=None)
+    with OwnRNG().in_use():
+        _seed(0)
+        first = list(itertools.islice(loader, 1))
+    for generator, state in states:
+        generator.set_state(state)
+    return _fingerprint(loader, first)
+
+
+def _fingerprint(loader: Any, batch: Any) -> list[str]:
+    """The loader's length, and then a digest of each value in the batch."""
+    digests, opened = [str(operator.length_hint(loader))], set()
+
+    def digest(leaf: Any) -> None:
+        if isinstance(leaf, Tensor):
+            leaf = leaf.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy()
+        if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
+            map_leaves(digest, leaf.tolist())
+        elif hasattr(leaf, "tobytes"):  # Arrays and images.
+            digests.append(hashlib.sha256(leaf.tobytes()).hexdigest())
+        elif isinstance(leaf, str | bytes | int | float):
+            digests.append(repr(leaf))
+        elif id(leaf) not in opened and not callable(leaf):  # Such as a batch of graphs.
+            opened.add(id(leaf))
+            map_leaves(digest, getattr(leaf, "__dict__", ()))
+
+    map_leaves(digest, batch)
+    return digests
+
+
+def _all_equal(values: Sequence[Any]) -> bool:
+    return all(value == values[0] for value in values)

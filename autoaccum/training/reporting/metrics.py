@@ -1,0 +1,149 @@
+"""Computes metrics over a whole evaluation, from torchmetrics objects or plain functions."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoaccum.batch.containers import joined, moved, on_host, tensors_in
+from autoaccum.errors import SplitWarning
+from autoaccum.model.tracked import as_list
+from autoaccum.parallel.consensus import Strategy
+
+_FALLING = {"loss", "error", "err", "perplexity", "ppl", "mse", "rmse", "mae", "nll", "wer", "cer"}
+_RISING = {"accuracy", "acc", "f1", "precision", "recall", "auc", "auroc", "iou", "miou", "bleu"}
+
+
+def _higher_is_better(name: str) -> bool | None:
+    words = set(re.split(r"[^a-z0-9]+", name.lower()))
+    return False if words & _FALLING else True if words & _RISING else None
+
+
+def _is_stateful(metric: Any) -> bool:
+    return all(hasattr(metric, method) for method in ("update", "compute", "reset"))
+
+
+class Watch:
+    """A result to follow, such as "loss", "accuracy", "min:drift" or "max:reward"."""
+
+    def __init__(self, spec: str) -> None:
+        if not isinstance(spec, str):
+            raise TypeError(f'{spec!r} does not name a result. Give a name such as "loss".')
+        direction, _, name = spec.partition(":")
+        self._stated = direction in ("min", "max") and bool(name)
+        self.name = name if self._stated else spec
+        self._higher_is_better = direction == "max" if self._stated else _higher_is_better(spec)
+
+    def aim(self, metrics: "Metrics", evaluates: bool, user: str) -> None:
+        """Learns which way is better. Raises now, not after hours, if there will be no result."""
+        if not evaluates:
+            raise ValueError(f"{user} follows evaluation results. Pass `eval_dataloader=`.")
+        names = ["loss", *metrics.by_name]
+        if not any(self.name == name or self.name.startswith(f"{name}/") for name in names):
+            raise ValueError(f"{user} follows {self.name!r}, but evaluation gives only {names}.")
+        higher = getattr(metrics.by_name.get(self.name), "higher_is_better", None)
+        if not self._stated and higher is not None:
+            self._higher_is_better = higher
+        if self._higher_is_better is None:
+            raise ValueError(
+                f"{user} cannot tell whether {self.name!r} should rise or fall. Write "
+                f'"max:{self.name}" or "min:{self.name}".'
+            )
+
+    def score(self, results: Mapping[str, Any]) -> float:
+        """The result, with its sign turned so that lower is better."""
+        if not isinstance(results.get(self.name), float):
+            numbers = [name for name, value in results.items() if isinstance(value, float)]
+            raise ValueError(
+                f"Evaluation gives no number called {self.name!r}. Choose from {numbers}."
+            )
+        return -results[self.name] if self._higher_is_better else results[self.name]
+
+    def __str__(self) -> str:
+        return f"{'max' if self._higher_is_better else 'min'}:{self.name}"
+
+
+class Metrics:
+    def __init__(self, metrics: Any, peers: Strategy) -> None:
+        if hasattr(metrics, "items"):
+            named = list(metrics.items())
+        else:
+            listed = [metrics] if callable(metrics) else as_list(metrics)
+            named = [(getattr(m, "__name__", type(m).__name__), m) for m in listed]
+        self.by_name: dict[str, Any] = dict(named)
+        usable = all((callable(m) or _is_stateful(m)) and not isinstance(m, type) for _, m in named)
+        if not usable or len(self.by_name) < len(named) or "loss" in self.by_name:
+            raise ValueError(
+                '`metrics` must map distinct names, other than "loss", to torchmetrics objects or '
+                "to functions of (outputs, targets)."
+            )
+        self._stateful = {name: metric for name, metric in named if _is_stateful(metric)}
+        self._peers = peers
+        self._batches: list[tuple[Any, Any]] = []
+
+    def reset(self) -> None:
+        self._batches = []
+        for metric in self._stateful.values():
+            metric.reset()
+
+    def update(self, outputs: Any, targets: Any) -> None:
+        # One object under two names must still see each batch once.
+        for metric in {id(metric): metric for metric in self._stateful.values()}.values():
+            # Where the user put it: the whole batch's outputs may not fit on the model's device.
+            device = getattr(metric, "device", torch.device("cpu"))
+            metric.update(*moved((outputs, targets), device))
+        if len(self._stateful) < len(self.by_name):
+            self._batches.append((outputs, on_host(targets)))
+
+    def compute(self) -> dict[str, Any]:
+        batches = [batch for share in self._peers.gather(self._batches) for batch in share]
+        results: dict[str, Any] = {}
+        for name, metric in self.by_name.items():
+            value = (
+                self._compute(metric) if name in self._stateful else _apply(name, metric, batches)
+            )
+            if isinstance(value, Mapping):
+                results |= {f"{name}/{key}": _plain(part) for key, part in value.items()}
+            else:
+                results[name] = _plain(value)
+        self.reset()
+        return results
+
+    def _compute(self, metric: Any) -> Any:
+        """torchmetrics' own exchange needs its state on the card, and some on every rank."""
+        parts = metric.modules() if isinstance(metric, nn.Module) and self._peers.size > 1 else ()
+        own = {part: part.dist_sync_fn for part in parts if hasattr(part, "dist_sync_fn")}
+        try:
+            for part in own:
+                vars(part)["dist_sync_fn"] = self._gather
+            return metric.compute()
+        finally:
+            for part, function in own.items():
+                vars(part)["dist_sync_fn"] = function
+
+    def _gather(self, state: Tensor, group: Any = None) -> list[Tensor]:
+        shares = self._peers.gather(state.cpu())
+        return [share.to(state.device) for share in shares if share.numel()] or [state]
+
+
+def _apply(name: str, function: Any, batches: list[tuple[Any, Any]]) -> Any:
+    """A plain function sees all samples at once, so that it need not be a mean."""
+    sizes = [len(next(tensors_in(batch[::-1]), [None])) for batch in batches]
+    shapes = {tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch in batches}
+    if len(shapes) == 1 or not isinstance(batches[0][0], Tensor | Mapping):
+        return function(*joined(batches, sizes))
+    warnings.warn(
+        f"The outputs' shapes differ between batches, so metric {name!r} is a mean over batches, "
+        "weighted by their samples. Use a torchmetrics object to make it exact.",
+        SplitWarning,
+        stacklevel=2,
+    )
+    return sum(function(*b) * size for b, size in zip(batches, sizes, strict=True)) / sum(sizes)
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return float(value) if isinstance(value, int) else value
