@@ -1,117 +1,45 @@
-"""The Accumulator, and the one retry loop behind training, evaluation and prediction."""
+"""The Accumulator: puts a step together for each call. The retry loop is in step/retry.py."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from autoaccum.batch.batch import Batch, SplitBatch
+from autoaccum import state as saved
+from autoaccum.arguments import as_list
+from autoaccum.batch.batch import BatchReader, SplitBatch
 from autoaccum.batch.containers import map_tensors
-from autoaccum.checks.way import MayBeOneBatch, Scoring
+from autoaccum.batch.outputs import DeviceOutputs, Outputs
+from autoaccum.checks.caveats import Caveats
+from autoaccum.checks.way import KnownLoss, MayBeOneBatch, Way
 from autoaccum.internals.modes import eval_mode, with_gradients
-from autoaccum.loss.objective import ComputeLoss, DefaultLoss, Objective, choose_loss
+from autoaccum.loss.default import ComputeLoss, DefaultLoss, choose_loss
+from autoaccum.loss.objective import Objective
 from autoaccum.memory.sizes import Size
 from autoaccum.memory.tracker import uncounted
-from autoaccum.model.tracked import TrackedModel, as_list
-from autoaccum.parallel.detect import ranks_of
-from autoaccum.passes.evaluate import Evaluation, OnOutputs
-from autoaccum.passes.predict import Function, Inference, default_prediction
+from autoaccum.model.tracked import TrackedModel
+from autoaccum.parallel.detect import strategy_for
+from autoaccum.parallel.strategy import Recalled, Strategy
+from autoaccum.passes.evaluate import Evaluate, OnOutputs, hand_over
+from autoaccum.passes.predict import Function, Predict, default_prediction
 from autoaccum.passes.stream import Stream
-from autoaccum.passes.train import OneBatch
-from autoaccum.passes.two_stage import TwoStage, TwoStageEvaluation, TwoStageTraining
+from autoaccum.passes.train import Train
+from autoaccum.passes.two_stage import EvaluateInStages, TrainInStages, TwoStage
+from autoaccum.planning.budget import Budget
 from autoaccum.planning.planner import Planner
+from autoaccum.planning.probe import Cost
 from autoaccum.planning.setting import Auto, parse_grad_accum
 from autoaccum.reports import StepReport
-from autoaccum.rollback.snapshot import RNGState, Snapshot
-from autoaccum.step.backward import Training
-from autoaccum.step.retry import Job
-from autoaccum.step.search import Search, attempt
-
-
-class _Effort(NamedTuple):
-    grad_accum: int = 0
-    retries: int = 0
-    peak_memory: int | None = None
-
-
-class _Planners(NamedTuple):
-    training: Planner
-    evaluation: Planner
-    prediction: Planner
-
-
-def _run_batch(job: Job, batch: Batch | None, before: Snapshot) -> _Effort:
-    """Choose a split, try, roll back, double, try again."""
-    space, failure = job.space, None
-    job.planner.gauge.start()
-    plan = job.first_plan(batch, before)
-    search = Search(space, job.planner, batch, job.trains, job.make_room)
-    while True:
-        plan = space.ranks.agree_on(plan)
-        job.prepare(batch, plan, before)
-        work = partial(job.try_plan, batch, plan, is_first=failure is None)
-        if (failure := attempt(work, space.peers, job.planner.retries)) is None:
-            break
-        space.ranks.reset()
-        job.discard()
-        before.restore()
-        if failure.out_of_memory:
-            space.memory.free()
-            before.buffers.watch()
-        plan = search.after(plan, failure)
-    job.keep()
-    before.buffers.review()
-    return _Effort(plan.parts, search.retries, search.succeeded(plan))
-
-
-def _run(job: Job, batches: Iterable[Any], several: bool) -> tuple[_Effort, Any]:
-    """Runs a job on each batch, and leaves no trace if it raises."""
-    space, total, start = job.space, _Effort(), None
-    random = RNGState(space.devices) if several else None  # A loader may draw from it.
-    try:
-        job.begin()
-        with space.ranks.stepping(), space.grouping():
-            for batch in job.schedule(space.in_step(batches, job.trains, several)):
-                space.buffer_changes.count_batch()
-                with space.limited():
-                    before = space.snapshot()
-                    start = start or before
-                    parts, retries, peak = _run_batch(job, batch, before)
-                peak = max(filter(None, (peak, total.peak_memory)), default=None)
-                total = _Effort(max(parts, total.grad_accum), retries + total.retries, peak)
-        if not total.grad_accum and space.peers.size == 1:
-            raise ValueError("There are no batches. Is the loader empty, or an iterator used up?")
-        space.buffer_changes.warn_of_losses()
-        with space.limited():
-            return total, job.finish()
-    except BaseException:
-        space.ranks.reset()
-        job.roll_back()
-        if start is not None:
-            start.restore()
-        if random is not None:
-            random.restore()
-        raise
-
-
-def _listed_if_one(batches: Iterable[Any]) -> Iterable[Any]:
-    """Reads ahead, to tell one batch from a stream."""
-    if isinstance(batches, list | tuple | torch.Tensor | Mapping):
-        return batches
-    iterator = iter(batches)
-    with uncounted():  # A copy, since a loader may use the same memory for its next batch.
-        read = [map_tensors(_copy_of_data, batch) for batch in itertools.islice(iterator, 1)]
-        read += itertools.islice(iterator, 1)
-    return read if len(read) < 2 else itertools.chain(read, iterator)
-
-
-def _copy_of_data(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.requires_grad else tensor.clone()
+from autoaccum.rollback.placement import Placement
+from autoaccum.step.backward import Backward
+from autoaccum.step.probing import cost_of
+from autoaccum.step.retry import Step
+from autoaccum.step.transaction import Pass, Transaction
 
 
 class Accumulator:
@@ -135,6 +63,12 @@ class Accumulator:
         optimizers: Only so that a step can leave room for their state and their own step.
     """
 
+    # The end of a warning. A subclass for another trainer may know a better cure.
+    _HOW_TO_DECLARE = (
+        "If it is only a mean or sum over samples, return `Loss(total, count)` or pass "
+        "`reduction=`. If they do not lie along the first dimension, pass `split_batch=`."
+    )
+
     def __init__(
         self,
         model: nn.Module,
@@ -152,26 +86,25 @@ class Accumulator:
     ) -> None:
         self._setting = parse_grad_accum(grad_accum)
         loss = choose_loss(compute_loss, criterion)
-        self._space = space = TrackedModel(
-            ranks_of(model),
-            as_list(optimizers),
-            memory_limit,
-            split_batch,
-            batchnorm_group,
-            precision,
-        )
-        self._two_stage = isinstance(loss, TwoStage)
+        self.strategy = strategy = strategy_for(model)
+        self._model = TrackedModel(strategy.unwrap(model), batchnorm_group, precision)
+        self.reader = BatchReader(split_batch, batchnorm_group or 1)
+        self._optimizers, self._limit, self._scaler = as_list(optimizers), memory_limit, scaler
+        self._start_planning()
+        self._in_stages = isinstance(loss, TwoStage)
         self._whole_by = (
-            "`TwoStage`" if self._two_stage else '`reduction="whole"`' * (reduction == "whole")
+            "`TwoStage`" if self._in_stages else '`reduction="whole"`' * (reduction == "whole")
         )
-        if self._whole_by and space.ranks.sharded:
-            raise ValueError(f"{self._whole_by} cannot be retried safely under FSDP2. Use DDP.")
-        self._training = Objective(space, loss, reduction, trains=True)
+        if self._whole_by and strategy.why_not_whole:
+            raise ValueError(
+                f"{self._whole_by} cannot be retried safely. {strategy.why_not_whole}."
+            )
+        caveats = Caveats(self._HOW_TO_DECLARE)
+        known = partial(KnownLoss.new, strategy=strategy, reader=self.reader, caveats=caveats)
+        self._losses = {"training": known(Objective(self._model, loss, reduction, trains=True))}
         if isinstance(loss, DefaultLoss):
             loss = dataclasses.replace(loss, evaluating=True)
-        self._evaluation = Objective(space, loss, reduction, trains=False)
-        self._scaler = scaler
-        self._start_planning()
+        self._losses["evaluation"] = known(Objective(self._model, loss, reduction, trains=False))
 
     def backward(self, batch: Any) -> StepReport:
         """Adds to each `.grad` what `compute_loss(model, batch).backward()` would.
@@ -182,23 +115,17 @@ class Accumulator:
 
     def backward_all(self, batches: Iterable[Any]) -> StepReport:
         """Like `backward`, for any iterable of batches as if they were one. It is read once."""
-        with self._space.peers.sharing_errors(), with_gradients():
-            return self._report(self._training_job, self._training, batches)
+        with self.strategy.sharing_errors(), with_gradients():
+            return self._report(self._train, self._losses["training"].objective, batches)
 
     def evaluate(self, batches: Iterable[Any], on_outputs: OnOutputs | None = None) -> StepReport:
         """The loss of all `batches` as one, in eval mode, with an automatic split of its own.
 
         `on_outputs(outputs, targets)` is called once for each finished batch.
         """
-        with self._space.peers.sharing_errors(), with_gradients(), eval_mode(self._space.model):
-            kind = TwoStageEvaluation if self._two_stage else Evaluation
-            return self._report(
-                lambda several: kind(
-                    self._evaluation, self._planners.evaluation, several, on_outputs
-                ),
-                self._evaluation,
-                batches,
-            )
+        with self.strategy.sharing_errors(), with_gradients(), eval_mode(self._model.module):
+            objective = self._losses["evaluation"].objective
+            return self._report(partial(self._evaluate, on_outputs), objective, batches)
 
     def predict(self, batch: Any, function: Function | None = None) -> Any:
         """`function(model, micro_batch)` over a batch, in eval mode and without gradients.
@@ -209,61 +136,143 @@ class Accumulator:
 
     def predict_all(self, batches: Iterable[Any], function: Function | None = None) -> Any:
         """Like `predict`, for any iterable of batches."""
-        with self._space.alone() as space, space.peers.sharing_errors(), eval_mode(space.model):
-            several = self._begin(batches)
-            job = Inference(space, self._planners.prediction, function or default_prediction)
-            return _run(job, batches, several)[1]
+        model, strategy, outputs = self._model, self.strategy.lockstep, Outputs()
+        with strategy.sharing_errors(), eval_mode(model.module):
+            several = self._begin(batches, strategy, trains=False)
+            transaction = Transaction(model, strategy, outputs, several)
+            step = Step(transaction, self._planners["prediction"], self.reader)
+            work = Predict(model, function or default_prediction, outputs)
+            with transaction:
+                with step.reading(batches) as own:
+                    for batch in own:
+                        step.run(work, batch)
+                model.buffer_changes.warn_of_losses()
+                return outputs.joined()
 
     def state_dict(self) -> dict[str, Any]:
         """What has been learned about the memory and the loss, as plain values."""
-        return {"version": 1, "parts": [part.state_dict() for part in self._learners()]}
+        return saved.save(self._planners, self._losses)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("version") != 1:
-            raise ValueError("This is not an Accumulator's state, or a newer release wrote it.")
-        for part, saved in zip(self._learners(), state["parts"], strict=True):
-            part.load_state_dict(saved)
+        saved.load(state, self._planners, self._losses)
 
-    def _learners(self) -> list[Planner | Objective]:
-        return [*self._planners, self._training, self._evaluation]
+    def cost(self, batch: Any) -> Cost:
+        """The memory that training's micro-batches take, from trials that are rolled back."""
+        step, way, backward = self._training_step(several=False)
+        transaction, sample = step.transaction, self.reader.read(batch)
+        work = self._pass_for_one_batch(transaction, way, backward)
+        try:
+            backward.begin()
+            with with_gradients(), self.strategy.stepping(), self._model.tracking():
+                return cost_of(work, transaction, self.budget, sample, transaction.open(sample))
+        finally:
+            backward.gradients.roll_back()
+
+    def findings(self) -> str:
+        """In words, how training runs its loss and what the latest check found."""
+        return self._losses["training"].objective.findings()
 
     def _start_planning(self) -> None:
-        memory, setting = self._space.memory, self._setting
+        model, setting = self._model, self._setting
+        self.budget = budget = Budget(model.module, model.devices, self._optimizers, self._limit)
+        self.strategy.memory = budget.memory
+        self._placement = Placement(budget, self.strategy.size)
         automatic = setting if isinstance(setting, Auto) else Auto()
-        self._planners = _Planners(
-            Planner(setting, memory, self._space.group, "grad_accum"),
-            Planner(automatic, memory, 1, "evaluation split"),
-            Planner(automatic, memory, 1, "prediction split"),
-        )
+        self._planners = {
+            "training": Planner(setting, budget, self.reader.group, "grad_accum"),
+            "evaluation": Planner(automatic, budget, 1, "evaluation split"),
+            "prediction": Planner(automatic, budget, 1, "prediction split"),
+        }
 
-    def _begin(self, batches: Iterable[Any]) -> bool:
+    def _begin(self, batches: Iterable[Any], strategy: Strategy, trains: bool) -> bool:
         """Whether any rank may have more than one batch."""
         if not isinstance(batches, tuple) and isinstance(batches, torch.Tensor | Mapping):
             raise TypeError("This is one batch where batches are expected. Put it in a list.")
-        if self._space.refresh():
+        strategy.reset()  # After a forward pass alone, FSDP2 shows other parameters.
+        if self._model.refresh():
             self._start_planning()
-        single = isinstance(batches, list | tuple) and len(batches) <= 1
-        return bool(self._space.peers.vote(not single)[0])
+        count = len(batches) if isinstance(batches, list | tuple) else None
+        return strategy.roll_call(count, trains)
 
-    def _training_job(self, several: bool) -> Training:
+    def _report(
+        self,
+        run: Callable[[Iterable[Any], bool], StepReport],
+        objective: Objective,
+        batches: Iterable[Any],
+    ) -> StepReport:
+        if objective.wants_whole or (self._in_stages and objective.trains):
+            batches = _listed_if_one(batches)
+        several = self._begin(batches, self.strategy, objective.trains)
+        remaining = itertools.chain(batches)
+        try:
+            return run(remaining, several)
+        except Recalled:
+            pass
+        except MayBeOneBatch as start:
+            start.rng.restore()
+            batches = itertools.chain(start.read, remaining)
+        return self._report(run, objective, batches)
+
+    def _train(self, batches: Iterable[Any], several: bool) -> StepReport:
         if several and self._whole_by:
             raise ValueError(
                 f"{self._whole_by} needs all of a step's samples at once. Put them in one loader "
                 "batch instead of using `backward_all` or `batches_per_step`."
             )
-        kind = TwoStageTraining if self._two_stage else Stream if several else OneBatch
-        return kind(self._training, self._planners.training, self._scaler, several)
+        step, way, backward = self._training_step(several)
+        with step.transaction:
+            with step.reading(batches) as own:
+                if several:
+                    Stream(step, way, backward).run_all(own)
+                else:
+                    for batch in own:
+                        step.run(self._pass_for_one_batch(step.transaction, way, backward), batch)
+            return step.finish()
 
-    def _report(
-        self, job_for: Callable[[bool], Scoring], objective: Objective, batches: Iterable[Any]
+    def _training_step(self, several: bool) -> tuple[Step, Way, Backward]:
+        strategy, planner = self.strategy, self._planners["training"]
+        way = Way(self._losses["training"], several, planner.retries, self._in_stages)
+        backward = Backward(
+            way.objective, strategy, planner, self._placement, self._scaler, several
+        )
+        outputs = DeviceOutputs(self.budget.memory, planner.offloads_outputs)
+        transaction = Transaction(self._model, strategy, outputs, several, way, backward)
+        return Step(transaction, planner, self.reader), way, backward
+
+    def _pass_for_one_batch(self, transaction: Transaction, way: Way, backward: Backward) -> Pass:
+        if self._in_stages:
+            return TrainInStages(way.objective, backward, self.strategy)
+        return Train(way, backward, transaction.outputs, self.strategy)
+
+    def _evaluate(
+        self, on_outputs: OnOutputs | None, batches: Iterable[Any], several: bool
     ) -> StepReport:
-        if objective.wants_whole or (self._two_stage and objective.trains):
-            batches = _listed_if_one(batches)
-        several = self._begin(batches)
-        job, remaining = job_for(several), itertools.chain(batches)
-        try:
-            effort, outputs = _run(job, remaining, several)
-        except MayBeOneBatch as start:
-            start.random.restore()
-            return self._report(job_for, objective, itertools.chain(start.read, remaining))
-        return StepReport(job.loss, job.ledger.samples, *effort, outputs, job.runs_whole)
+        strategy, planner, outputs = self.strategy, self._planners["evaluation"], Outputs()
+        way = Way(self._losses["evaluation"], several, planner.retries, self._in_stages)
+        step = Step(Transaction(self._model, strategy, outputs, several, way), planner, self.reader)
+        wanted = outputs if on_outputs else None
+        work: Pass = Evaluate(way, wanted, strategy)
+        if self._in_stages:
+            work = EvaluateInStages(way.objective, wanted, strategy)
+        with step.transaction:
+            with step.reading(batches) as own:
+                for batch in own:
+                    step.run(work, batch)
+                    if on_outputs:
+                        hand_over(outputs, batch, on_outputs)
+            return step.finish()
+
+
+def _listed_if_one(batches: Iterable[Any]) -> Iterable[Any]:
+    """Reads ahead, to tell one batch from a stream."""
+    if isinstance(batches, list | tuple | torch.Tensor | Mapping):
+        return batches
+    iterator = iter(batches)
+    with uncounted():  # A copy, since a loader may use the same memory for its next batch.
+        read = [map_tensors(_copy_of_data, batch) for batch in itertools.islice(iterator, 1)]
+        read += itertools.islice(iterator, 1)
+    return read if len(read) < 2 else itertools.chain(read, iterator)
+
+
+def _copy_of_data(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.requires_grad else tensor.clone()

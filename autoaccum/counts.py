@@ -4,6 +4,7 @@ Reading a GPU's tensor as a float would make the host wait for it at every micro
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,14 @@ Number = float | Tensor
 
 # One kernel, where comparing with 0 and choosing would be three.
 _unless_zero = torch.ops.aten.hardshrink_backward.default
+
+
+class Packed(NamedTuple):
+    """Numbers in a form that ranks can exchange without pickling or waiting for the device."""
+
+    layout: int  # Equal where each place means the same.
+    floats: list[float]
+    tensors: list[Tensor]
 
 
 def _widest(tensor: Tensor) -> torch.dtype:

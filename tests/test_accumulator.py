@@ -13,7 +13,7 @@ from torch import nn
 
 import autoaccum
 from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Loss, SplitWarning
-from autoaccum.rollback.snapshot import RNGState
+from autoaccum.rollback.rng import RNGState
 from tests.support import (
     KIB,
     MIB,

@@ -1,29 +1,28 @@
-"""One batch from the loader: counts it, cuts it and moves the pieces to the device."""
+"""One batch from the loader: counts it, cuts it and moves its micro-batches to the device."""
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from autoaccum.arguments import is_count
 from autoaccum.batch.containers import (
     children,
-    map_tensors,
     moved,
     on_host,
     rebuilt,
     tensor_on,
     tensors_in,
 )
-from autoaccum.batch.layout import AmbiguousBatch, Layout, Take
+from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows, Take
 from autoaccum.memory import host
 from autoaccum.memory.tracker import bytes_of
-from autoaccum.planning.policy import Shape
-from autoaccum.planning.setting import is_count
 
-SplitBatch = Callable[[Any], tuple[int, Take]]
+SplitBatch = Callable[[Any], tuple[int, Callable[[slice], Any]]]
 
 _SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a copy of the batch.
 _HAS_GRAPH = (
@@ -50,6 +49,17 @@ def cut_rows(samples: int, parts: int, group: int) -> tuple[slice, ...]:
     size, larger = divmod(groups, parts)
     starts = [(part * size + min(part, larger)) * group for part in range(parts)]
     return tuple(itertools.starmap(slice, itertools.pairwise([*starts, samples])))
+
+
+def count_rows(rows: Rows) -> int:
+    return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+
+
+@dataclass(slots=True)
+class MicroBatch:
+    data: Any
+    samples: int
+    real: bool = True  # False if it runs only to keep step with the other ranks.
 
 
 class Batch:
@@ -83,32 +93,29 @@ class Batch:
                 self.leaves += (tensor,)
             elif tensor.requires_grad:
                 self.refusal = _HAS_GRAPH
-        units = self.samples if group == 1 else count_groups(self.samples, group)
-        self.shape = Shape(units, (elements or 1) / self.samples * group)
+        # A unit is what is never cut: a sample, or a BatchNorm group.
+        self.units = self.samples if group == 1 else count_groups(self.samples, group)
+        self.unit_size = (elements or 1) / self.samples * group  # In elements.
 
     def cut(self, parts: int) -> Sequence[slice]:
         if parts > 1 and self.refusal:
             raise ValueError(self.refusal)
         return cut_rows(self.samples, parts, self.group)
 
-    def take(self, rows: slice) -> Any:
-        if rows.stop - rows.start == self.samples:
+    def take(self, rows: Rows) -> Any:
+        if rows == slice(0, self.samples):
             return self.data
         if self._is_flat:
             return rebuilt(self.data, [tensor[rows] for tensor in self.tensors])
         return self._take(rows)
 
-    def piece(self, rows: slice, device: torch.device, duplicate: bool = False) -> Any:
-        """A micro-batch on `device`. A duplicate is safe from changes in place."""
+    def on_device(self, rows: Rows, device: torch.device, duplicate: bool = False) -> Any:
+        """Some samples on `device`. A duplicate is safe from changes in place."""
         if not self._is_flat:
             return moved(self.take(rows), device, duplicate)
-        whole = rows.stop - rows.start == self.samples
+        whole = rows == slice(0, self.samples)
         fields = [tensor_on(t if whole else t[rows], device, duplicate) for t in self.tensors]
         return rebuilt(self.data, fields)
-
-    def can_copy_ahead(self, device: torch.device) -> bool:
-        plain = device.type == "cuda" and bool(self.tensors) and not self.leaves
-        return plain and all(tensor.is_pinned() for tensor in self.tensors)
 
     def keep_original(self, device: torch.device) -> None:
         """Lets a change in place be undone. A tensor on another device is safe as it is."""
@@ -135,31 +142,6 @@ class Batch:
         if not shared_only:
             self._versions = self._read_versions()
 
-    def copied_ahead(self, cuts: Sequence[slice], device: torch.device) -> Iterator[Any]:
-        """The micro-batches, each copied while the one before computes. It holds two at most."""
-        copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
-
-        def start(rows: slice) -> Any:
-            # Allocated on the computing stream, so that the cache can reuse the memory at once.
-            source = self.take(rows)
-            target = map_tensors(lambda tensor: torch.empty_like(tensor, device=device), source)
-            copying.wait_stream(computing)
-            with torch.cuda.stream(copying):
-                for to, tensor in zip(tensors_in(target), tensors_in(source), strict=True):
-                    if to is not tensor:
-                        to.copy_(tensor, non_blocking=True)
-            return moved(target, device)
-
-        try:
-            queue = [start(cuts[0])]
-            for following in [*cuts[1:], None]:
-                computing.wait_stream(copying)
-                if following is not None:
-                    queue.append(start(following))
-                yield queue.pop(0)
-        finally:
-            computing.wait_stream(copying)  # After an OOM, a copy may still be on its way.
-
     def _read_versions(self) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in self.tensors]
 
@@ -173,15 +155,27 @@ class Batch:
         return max(1, len(data)) if countable else 1
 
 
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+class BatchReader:
+    """Makes a `Batch` of what a loader gives."""
+
+    def __init__(self, split_batch: SplitBatch | None, group: int) -> None:
+        self.group = group  # Samples that stay together.
+        self._layout, self._split_batch = Layout(), split_batch
+
+    def read(self, data: Any, grouped: bool = True) -> Batch:
+        return Batch(data, self._layout, self._split_batch, self.group if grouped else 1)
+
+
+def _take_slice(take: Callable[[slice], Any], rows: Rows) -> Any:
+    if not isinstance(rows, slice):
+        raise TypeError("`split_batch` takes slices, so this batch's samples must stay in order.")
+    return take(rows)
 
 
 def _checked(layout: Any) -> tuple[int, Take]:
     is_pair = isinstance(layout, tuple) and len(layout) == 2
     if is_pair and callable(layout[1]) and (is_count(layout[0]) or layout[0] == 0):
-        return layout
+        return layout[0], functools.partial(_take_slice, layout[1])
     raise TypeError(
         "`split_batch(batch)` must return the number of samples and a function that takes a slice "
         "of them, such as `len(y), lambda rows: (x[:, rows], y[rows])`."

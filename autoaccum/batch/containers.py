@@ -112,28 +112,28 @@ def on_host(value: Any) -> Any:
         return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
 
-def joined(pieces: Sequence[Any], sizes: Sequence[int] | None) -> Any:
+def joined(parts: Sequence[Any], sizes: Sequence[int] | None) -> Any:
     """Joins the outputs of micro-batches with `sizes` samples into the output of their batch.
 
     Tensors are joined along their samples, lists with an item per sample end to end, and other
     containers field by field. Tensors whose other dimensions differ come as a list of rows, and
-    any other value as a list with an entry per piece. Without `sizes`, lists hold fields, and
+    any other value as a list with an entry per part. Without `sizes`, lists hold fields, and
     samples lie along the first dimension.
     """
-    first = pieces[0]
+    first = parts[0]
     if isinstance(first, Tensor | np.ndarray):
-        shapes = [tuple(piece.shape) for piece in pieces]
-        axis = _sample_axis(shapes, sizes) if sizes and len(pieces) > 1 else 0
+        shapes = [tuple(part.shape) for part in parts]
+        axis = _sample_axis(shapes, sizes) if sizes and len(parts) > 1 else 0
         if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
-            return [row for x in pieces for row in (_moved_first(x, axis) if axis else x)]
+            return [row for x in parts for row in (_moved_first(x, axis) if axis else x)]
         if isinstance(first, np.ndarray):
-            return np.concatenate([np.atleast_1d(piece) for piece in pieces], axis)
-        return torch.cat([torch.atleast_1d(piece) for piece in pieces], axis)
+            return np.concatenate([np.atleast_1d(part) for part in parts], axis)
+        return torch.cat([torch.atleast_1d(part) for part in parts], axis)
     if children(first) is None:
-        return None if first is None else list(pieces)
-    if isinstance(first, list) and not _are_fields(pieces, sizes):
-        return [item for piece in pieces for item in piece]
-    columns = zip(*([value for _, value in children(piece) or ()] for piece in pieces), strict=True)
+        return None if first is None else list(parts)
+    if isinstance(first, list) and not _are_fields(parts, sizes):
+        return [item for part in parts for item in part]
+    columns = zip(*([value for _, value in children(part) or ()] for part in parts), strict=True)
     return rebuilt(first, [joined(column, sizes) for column in columns])
 
 

@@ -1,4 +1,4 @@
-"""Joins the ranks' batches into one, where cutting it gives each of them back."""
+"""Joins batches into one, where cutting it gives each of them back."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,18 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.batch import Batch, BatchReader
 from autoaccum.batch.containers import children, is_sequence, map_leaves, on_host, rebuilt
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import uncounted
-from autoaccum.model.tracked import TrackedModel
 
 
-def copy_on_host(space: TrackedModel, batch: Batch) -> Batch:
-    return space.batch(outlasting_oom(lambda: on_host(batch.data)))
+def copy_on_host(reader: BatchReader, batch: Batch) -> Batch:
+    return reader.read(outlasting_oom(lambda: on_host(batch.data)))
 
 
-def join_batches(space: TrackedModel, batches: Sequence[Batch]) -> Batch | None:
+def join_batches(reader: BatchReader, batches: Sequence[Batch]) -> Batch | None:
     sizes = [batch.samples for batch in batches]
     if len(batches) == 1:
         return batches[0]
@@ -27,7 +26,7 @@ def join_batches(space: TrackedModel, batches: Sequence[Batch]) -> Batch | None:
         return None
     with uncounted():
         try:
-            joined = space.batch(_join([batch.data for batch in batches], sizes))
+            joined = reader.read(_join([batch.data for batch in batches], sizes))
             bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
             parts = [joined.take(slice(*rows)) for rows in bounds if not joined.refusal]
             fits = joined.samples == sum(sizes) and len(parts) == len(batches)

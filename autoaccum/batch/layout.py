@@ -17,7 +17,8 @@ from torch import Tensor
 
 from autoaccum.batch.containers import children, is_sequence, path_to, rebuilt
 
-Take = Callable[[slice], Any]
+Rows = slice | list[int]  # Some of a batch's samples.
+Take = Callable[[Rows], Any]
 
 _ARRAYS = (Tensor, np.ndarray)
 _WHOLE = (
@@ -128,7 +129,7 @@ class Layout:
         return None if self._holds_items.get("batch") else fields
 
     def read(self, batch: Any) -> tuple[int, Take]:
-        """The number of samples, and a function that takes a range of them."""
+        """The number of samples, and a function that takes some of them."""
         root = self._parse(batch, "batch")
         known = self._holds_items.get("batch")
         if root.as_items is not None and (_root_holds_fields(root) if known is None else not known):
@@ -203,7 +204,7 @@ class Layout:
         if node.nodes is None:
             return value.__getitem__
         if is_sequence(value) and self._by_item(node, samples, itemwise):
-            return lambda rows: type(value)(value[rows])
+            return lambda rows: type(value)(_items(value, rows))
         takers = [self._taker(child, samples, itemwise) for child in node.nodes]
         return lambda rows: _with_encodings(rebuilt(value, [take(rows) for take in takers]), rows)
 
@@ -219,11 +220,15 @@ class Layout:
         raise AmbiguousBatch(_two_readings(node))
 
 
-def _with_encodings(piece: Any, rows: slice) -> Any:
+def _items(values: Any, rows: Rows) -> Any:
+    return values[rows] if isinstance(rows, slice) else [values[row] for row in rows]
+
+
+def _with_encodings(part: Any, rows: Rows) -> Any:
     # A tokenizer's BatchEncoding keeps per-sample offsets beside its items.
-    if isinstance(piece, Mapping) and getattr(piece, "_encodings", None):
-        vars(piece)["_encodings"] = vars(piece)["_encodings"][rows]
-    return piece
+    if isinstance(part, Mapping) and getattr(part, "_encodings", None):
+        vars(part)["_encodings"] = _items(vars(part)["_encodings"], rows)
+    return part
 
 
 def _extent(node: _Node) -> str:

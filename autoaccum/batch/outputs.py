@@ -1,11 +1,14 @@
 """Collects what micro-batches hand back, so that only successful attempts' outputs count."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from autoaccum.batch.containers import joined, map_tensors, on_host, tensors_in
+from autoaccum.batch.layout import Layout, Rows
 from autoaccum.internals.modes import replays_cuda_graphs
 from autoaccum.memory.base import Memory
 from autoaccum.memory.oom import outlasting_oom
@@ -18,30 +21,45 @@ class Outputs:
     """Outputs that are on the host."""
 
     def __init__(self) -> None:
-        self._pieces: list[tuple[Any, int]] = []
-        self._kept = 0  # How many of them belong to finished batches.
+        self._parts: list[tuple[Any, int]] = []
+        self.offloading = True  # Whether they are kept on the host.
+        self._committed = 0  # How many of them belong to finished batches.
 
     def __bool__(self) -> bool:
-        return bool(self._pieces)
+        return bool(self._parts)
 
     def add(self, output: Any, samples: int) -> None:
-        self._pieces.append((output, samples))
+        self._parts.append((output, samples))
 
-    def keep(self) -> None:
-        self._kept = len(self._pieces)
+    def restore_order(self, cuts: Sequence[Rows]) -> None:
+        """Puts the attempt's outputs in their batch's order, given each micro-batch's samples."""
+        order = np.r_[tuple(cuts)]
+        if len(self._parts) > self._committed:
+            output = joined(*zip(*self._parts[self._committed :], strict=True))
+            samples, take = Layout().read(output)
+            if samples != len(order):
+                raise ValueError("Outputs need a row per sample to be put back in order.")
+            self._parts[self._committed :] = [(take(order.argsort().tolist()), samples)]
 
-    def discard(self) -> None:
-        del self._pieces[self._kept :]
+    def make_room(self, last_resort: bool) -> bool:
+        """After an OOM, whether it has freed memory that may let the same plan fit."""
+        return False
+
+    def commit(self) -> None:
+        self._committed = len(self._parts)
+
+    def drop(self) -> None:
+        del self._parts[self._committed :]
 
     def clear(self) -> None:
-        self._pieces, self._kept = [], 0
+        self._parts, self._committed = [], 0
 
     def joined(self) -> Any:
         with uncounted():
             return self._join()
 
     def _join(self) -> Any:
-        return joined(*zip(*self._pieces, strict=True)) if self._pieces else None
+        return joined(*zip(*self._parts, strict=True)) if self._parts else None
 
 
 class DeviceOutputs(Outputs):
@@ -56,11 +74,13 @@ class DeviceOutputs(Outputs):
 
     def add(self, output: Any, samples: int) -> None:
         self._all_from_device &= all(t.device == self._memory.device for t in tensors_in(output))
-        super().add(on_host(output) if self.offloading else map_tensors(_own, output), samples)
+        super().add(
+            on_host(output) if self.offloading else map_tensors(owning_its_memory, output), samples
+        )
 
-    def discard(self) -> None:
-        self._held_at_failure = bytes_of(tensors_in(self._pieces))
-        super().discard()
+    def drop(self) -> None:
+        self._held_at_failure = bytes_of(tensors_in(self._parts))
+        super().drop()
 
     def make_room(self, last_resort: bool) -> bool:
         """Moves to the host if the outputs may be why the last attempt ran out of memory."""
@@ -89,14 +109,14 @@ class DeviceOutputs(Outputs):
     def _offload(self) -> None:
         if not self.offloading:
             self.offloading = True
-            self._pieces = on_host(self._pieces)
+            self._parts = on_host(self._parts)
 
     def _joined_on_host(self) -> Any:
         self._offload()
         return super().joined()
 
 
-def _own(tensor: Tensor) -> Tensor:
+def owning_its_memory(tensor: Tensor) -> Tensor:
     """`hidden[:, 0]` would keep all of `hidden` alive, and a CUDA graph overwrites its results."""
     plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
     is_part = plain and tensor.untyped_storage().nbytes() > bytes_of([tensor])

@@ -8,8 +8,7 @@ import dataclasses
 import logging
 import math
 
-from autoaccum.batch.batch import Batch, cut_rows
-from autoaccum.batch.containers import on_host
+from autoaccum.batch.batch import Batch, BatchReader, cut_rows
 from autoaccum.batch.joining import copy_on_host, join_batches
 from autoaccum.checks.comparison import Comparison, Finding
 from autoaccum.checks.stand_ins import StandIns
@@ -17,10 +16,11 @@ from autoaccum.loss.objective import Objective
 from autoaccum.loss.terms import Key, Role
 from autoaccum.memory.oom import recognise
 from autoaccum.memory.tracker import Tracker, bytes_of
-from autoaccum.parallel.consensus import Strategy
-from autoaccum.planning.policy import Split, ceil_div
+from autoaccum.parallel.strategy import Failure, Strategy
+from autoaccum.planning.plan import Replan
+from autoaccum.planning.policy import ceil_div
 from autoaccum.rollback.snapshot import Snapshot, parameters_in
-from autoaccum.step.search import Replan, attempt
+from autoaccum.whole_loss.rowwise import Recipes
 
 logger = logging.getLogger("autoaccum")
 
@@ -29,50 +29,67 @@ _FEW = 6  # As three and three: an odd part shows up code that pairs its samples
 _LEVELS = (0.5, 0.05, 0.95)  # For draws, so that `rand(...) < p` picks something in one of them.
 _MOST_WINDOWS = 8
 _LEAST_ROOM = 2**20
-_MOST_SHARED = 2**26  # Bytes of batches, from all ranks together.
-_ENOUGH_JOINED = 256  # Samples.
 
 
-def check(
-    objective: Objective,
-    batch: Batch | None,
-    plan: Split,
-    before: Snapshot,
-    wanted: set[Key],
-    earlier: list[Batch],
-) -> Finding:
-    """The same finding on every rank, about `batch` and if possible the `earlier` ones too.
+@dataclasses.dataclass
+class Checker:
+    objective: Objective
+    recipes: Recipes
+    strategy: Strategy
+    reader: BatchReader
+    # Measuring is slow, so these are remembered. Sizes are in elements of the batch.
+    per_element: float = 0.0  # The bytes of a forward pass.
+    fitted: float = 0.0  # The most that has been compared whole within a step's memory.
 
-    It looks further for `wanted` terms than for others.
-    """
-    space = objective.space
-    size = ceil_div(batch.samples, plan.parts) if batch else 0
-    if batch and (batch.refusal or batch.borrowed or space.device.type == "meta"):
-        batch = None
-    if batch and earlier:
-        batch = join_batches(space, [*earlier, copy_on_host(space, batch)]) or batch
-    if space.peers.size > 1:
-        batch, size = _with_other_ranks(objective, batch, size)
-    finding = Finding(objective.rule)
-    is_single = batch is not None and batch.samples == 1
-    if batch and is_single:  # Twice over, it shows how the counts add up, though not coupling.
-        batch = join_batches(space, [batch, batch])
-    if batch:
+    def check(
+        self,
+        batch: Batch | None,
+        parts: int,
+        before: Snapshot,
+        wanted: set[Key],
+        earlier: list[Batch],
+    ) -> Finding:
+        """The same finding on every rank, about `batch` and if possible the `earlier` ones too.
+
+        It looks further for `wanted` terms than for others.
+        """
+        reader, size = self.reader, ceil_div(batch.samples, parts) if batch else 0
+        if batch and (
+            batch.refusal or batch.borrowed or self.objective.model.device.type == "meta"
+        ):
+            batch = None
+        if batch and earlier:
+            batch = join_batches(reader, [*earlier, copy_on_host(reader, batch)]) or batch
+        batch, size = self.strategy.samples_to_check(batch, size, reader)
+        is_single = batch is not None and batch.samples == 1
+        if batch and is_single:  # Twice over, it shows how the counts add up, though not coupling.
+            batch = join_batches(reader, [batch, batch])
+        finding = (
+            self._check_own(batch, size, before, wanted) if batch else Finding(self.objective.rule)
+        )
+        if is_single:
+            finding.errors.clear()
+        return _merged(self.strategy.gather(finding))
+
+    def _check_own(self, batch: Batch, size: int, before: Snapshot, wanted: set[Key]) -> Finding:
         before.buffers.watch_frozen()
-        bare = [p for p in parameters_in(space.modules) if p.is_leaf and p.grad is None]
+        modules = self.objective.model.modules
+        bare = [p for p in parameters_in(modules) if p.is_leaf and p.grad is None]
         try:
-            finding = _Check(objective, batch, size, before).run(wanted)
+            finding = _Check(self, batch, size, before).run(wanted)
             if any(parameter.grad is not None for parameter in bare):
                 finding.doubt = "it calls `backward` itself"
+            return finding
         finally:
             for parameter in bare:
                 parameter.grad = None
-            space.ranks.reset()
+            self.strategy.reset()
             before.restore()
-    if is_single:
-        finding.errors.clear()
+
+
+def _merged(findings: list[Finding]) -> Finding:
     # The last rank's roles prevail, so the best informed come last.
-    findings = sorted(space.peers.gather(finding), key=lambda f: (bool(f.doubt), len(f.confirmed)))
+    findings = sorted(findings, key=lambda f: (bool(f.doubt), len(f.confirmed)))
     roles: dict[Key, Role] = {}
     for found in findings:
         roles |= {
@@ -84,39 +101,13 @@ def check(
     return total
 
 
-def _with_other_ranks(
-    objective: Objective, batch: Batch | None, size: int
-) -> tuple[Batch | None, int]:
-    """Under FSDP2 the same samples for all. Otherwise the rank's own, and then its neighbours'."""
-    space, offer, is_whole = objective.space, [], False
-    if batch is not None:
-        share = _MOST_SHARED / space.peers.size / (bytes_of(batch.tensors) or 1)
-        rows = min(batch.samples, max(_FEW, int(batch.samples * share)))
-        offer, is_whole = [(on_host(batch.take(slice(0, rows))), rows, size)], rows == batch.samples
-    offers = space.peers.gather(offer)
-    if not space.ranks.sharded:
-        if not is_whole:
-            return batch, size
-        offers = offers[space.peers.rank :] + offers[: space.peers.rank]
-    chosen: list[Batch] = []
-    for data, _, _ in (offer for share in offers for offer in share):
-        if len(chosen) < 2 or sum(other.samples for other in chosen) < _ENOUGH_JOINED:
-            chosen.append(space.batch(data))
-    if not chosen:
-        return None, 0
-    if space.ranks.sharded:
-        size = min(size for share in offers for _, _, size in share)
-        batch = max(chosen, key=lambda other: other.samples)
-    return join_batches(space, chosen) or batch, size
-
-
 class _Check:
-    def __init__(self, objective: Objective, batch: Batch, size: int, before: Snapshot) -> None:
-        self._objective, self._space = objective, objective.space
+    def __init__(self, checker: Checker, batch: Batch, size: int, before: Snapshot) -> None:
+        self._checker, self._objective = checker, checker.objective
         self._batch, self._size, self._before = batch, size, before
-        self._peers = self._space.peers if self._space.ranks.sharded else Strategy()
-        self._finding, self._memory = Finding(objective.rule), objective.check_memory
-        self._elements = batch.shape.size / batch.group  # Per sample.
+        self._model, self._strategy = self._objective.model, checker.strategy.lockstep
+        self._finding = Finding(self._objective.rule)
+        self._elements = batch.unit_size / batch.group  # Per sample.
         self._error: str | None = None  # Of the latest comparison, unless it was an OOM.
 
     def run(self, wanted: set[Key]) -> Finding:
@@ -124,10 +115,10 @@ class _Check:
         if few and few.is_declared:
             return finding
         error = None if few else self._error
-        if not (finding.doubt or self._space.ranks.sharded):
-            if self._real_parts(few) and error:
+        if not finding.doubt and (real_parts := self._strategy.alone(self._real_parts)):
+            if real_parts(few) and error:
                 finding.suspicion, error = finding.suspicion or _RAISES.format(error), None
-            elif self._error and self._always_raises(self._space.running):
+            elif self._error and self._always_raises(self._model.running):
                 error = self._error
         if error:
             finding.doubt = finding.doubt or _RAISES.format(error)
@@ -146,10 +137,10 @@ class _Check:
             for index, count in enumerate(counts):
                 if count >= too_many or (len(errors) > 1 and count <= few):
                     continue
-                meter = None if self._memory.per_element else Tracker(self._space.device)
+                meter = None if self._checker.per_element else Tracker(self._model.device)
                 if comparison := self._compare(self._window(count, index), by_value, meter=meter):
                     if meter and by_value != self._objective.trains:
-                        self._memory.per_element = meter.peak / count / self._elements
+                        self._checker.per_element = meter.peak / count / self._elements
                     return comparison
                 errors += [self._error] if self._error else []
                 too_many = too_many if self._error else count
@@ -161,9 +152,10 @@ class _Check:
         batch, by_value = self._batch, not self._objective.trains
         room, least, samples = math.inf, 1, batch.samples
         if few and few.by_value == by_value:
-            weights = bytes_of(p for p in self._space.parameters if p.requires_grad)
+            weights = bytes_of(p for p in self._model.parameters if p.requires_grad)
             room = max(
-                1.25 * self._memory.per_element * self._elements * self._size + weights, _LEAST_ROOM
+                1.25 * self._checker.per_element * self._elements * self._size + weights,
+                _LEAST_ROOM,
             )
             least = few.samples
         self._error = None
@@ -173,9 +165,9 @@ class _Check:
                 cuts = cut_rows(samples, max(2, ceil_div(samples, self._size)), 1)
                 cuts = tuple(slice(start + cut.start, start + cut.stop) for cut in cuts)
                 load = samples * self._elements
-                meter = Tracker(self._space.device, room) if load > self._memory.fitted else None
-                if self._compare(cuts, by_value, taps=True, meter=meter):
-                    self._memory.fitted = max(self._memory.fitted, load)
+                meter = Tracker(self._model.device, room) if load > self._checker.fitted else None
+                if self._compare(cuts, by_value, standing_in=True, meter=meter):
+                    self._checker.fitted = max(self._checker.fitted, load)
                     return True
             samples = ceil_div(samples, 2)
         return False
@@ -186,7 +178,7 @@ class _Check:
         if size == 1 or 2 * size > self._batch.samples:
             return size > 1
         cuts = slice(0, size), slice(size, 2 * size)
-        return not self._compare(cuts, by_value=True, taps=True) and bool(self._error)
+        return not self._compare(cuts, by_value=True, standing_in=True) and bool(self._error)
 
     def _other_samples(self, few: Comparison, wanted: set[Key]) -> None:
         """Looks for terms that have had nothing to count, and tries other random draws."""
@@ -197,7 +189,7 @@ class _Check:
                 goes_on = is_missing or few.draws
             else:
                 goes_on = is_missing and index * few.samples < self._batch.samples
-            if not self._peers.vote(goes_on and not finding.doubt)[0]:
+            if not self._strategy.any(goes_on and not finding.doubt):
                 return
             level = _LEVELS[index % len(_LEVELS)]
             self._compare(self._window(few.samples, index), few.by_value, level)
@@ -215,18 +207,18 @@ class _Check:
         cuts: tuple[slice, ...],
         by_value: bool,
         level: float = 0.5,
-        taps: bool = False,
+        standing_in: bool = False,
         meter: Tracker | None = None,
     ) -> Comparison | None:
         """None if it fails."""
-        space, objective, self._error = self._space, self._objective, None
-        stand_ins = StandIns(space, objective.recipes, level) if taps else None
+        objective, self._error = self._objective, None
+        stand_ins = StandIns(self._model, self._checker.recipes, level) if standing_in else None
         comparison = Comparison(
             objective,
             self._batch,
             cuts,
             self._before,
-            self._peers,
+            self._strategy,
             level,
             stand_ins,
             by_value,
@@ -243,14 +235,14 @@ class _Check:
                 logger.debug("A check of %s failed: %s", cuts, str(error))
                 self._error = None if recognise(error) else type(error).__name__
                 findings.append(None)
-                raise Replan from None
+                raise Replan("a comparison failed") from None
 
-        while not self._peers.vote(bool(findings))[0]:
-            failure = attempt(work, self._peers)
-            space.ranks.reset()
+        while not self._strategy.any(findings):
+            failed = isinstance(self._strategy.attempt(work), Failure)
+            self._strategy.reset()
         comparison.release()
-        self._error = next(filter(None, self._peers.gather(self._error)), None)
-        if failure is not None or findings[0] is None:
+        self._error = next(filter(None, self._strategy.gather(self._error)), None)
+        if failed or findings[0] is None:
             return None
         self._finding.absorb(findings[0])
         self._finding.rule = findings[0].rule

@@ -34,8 +34,9 @@ from autoaccum.loss.sketch import (
 from autoaccum.loss.terms import Key, Role, Rule, Term
 from autoaccum.loss.totals import Totals, same_terms
 from autoaccum.memory.tracker import Tracker
-from autoaccum.parallel.consensus import Strategy
-from autoaccum.rollback.snapshot import RNGState, Snapshot
+from autoaccum.parallel.strategy import Strategy
+from autoaccum.rollback.rng import RNGState
+from autoaccum.rollback.snapshot import Snapshot
 from autoaccum.rollback.spectral import rewinder
 
 _NOTHING = contextlib.nullcontext()
@@ -86,15 +87,15 @@ class _TermsDiffer(Exception):
 
 @dataclass
 class Comparison:
-    """With `taps`, the modules are not differentiated. With `by_value`, nothing is."""
+    """With `stand_ins`, the modules are not differentiated. With `by_value`, nothing is."""
 
     objective: Objective
     batch: Batch
     cuts: Sequence[slice]
     before: Snapshot
-    peers: Strategy  # Those that hold the other shards of the gradient.
+    strategy: Strategy  # Those that hold the other shards of the gradient.
     level: float = 0.5
-    taps: StandIns | None = None
+    stand_ins: StandIns | None = None
     by_value: bool = False
     meter: Tracker | None = None  # For the whole run's forward pass.
     is_declared: bool = False
@@ -105,7 +106,7 @@ class Comparison:
         return self.cuts[-1].stop - self.cuts[0].start
 
     def run(self, rule: Rule) -> Finding:
-        self._random = RNGState(self.objective.space.devices)
+        self._rng = RNGState(self.objective.model.devices)
         self._leaves: dict[int, tuple[Tensor, int]] = {}  # And the number of runs that they are in.
         readings = [
             *(dataclasses.replace(rule, reduction=None, opened=way) for way in (True, False)),
@@ -135,8 +136,8 @@ class Comparison:
     def release(self) -> None:
         """Frees its tensors now, and not when the garbage is next collected."""
         self._leaves.clear()
-        if self.taps:
-            self.taps.release()
+        if self.stand_ins:
+            self.stand_ins.release()
 
     def _compare(self, rule: Rule) -> Finding:
         self._revive = True
@@ -144,13 +145,13 @@ class Comparison:
             whole = self._forward(self.cuts, restore=True)
         if self.meter and 2 * self.meter.live > self.meter.limit:
             raise torch.OutOfMemoryError("Out of memory: backward would take as much again.")
-        self.draws = self._random.has_moved()
+        self.draws = self._rng.has_moved()
         self._revive, figures = whole.watcher.has_revived, self._figures(whole, rule)
         rule = dataclasses.replace(rule, constant=(constant := _constant(whole, rule)))
         groups = {key: index % _MOST_PASSES for index, key in enumerate(figures)}
         expected = self._measure_whole(whole, rule, groups)
         value, watcher, dtypes = whole.loss.item(), whole.watcher, set(whole.watcher.dtypes)
-        calls = set(self.taps.calls) if self.taps else set()
+        calls = set(self.stand_ins.calls) if self.stand_ins else set()
         watcher.keep_spreads_into(whole.loss)
         shapes = whole.shapes
         del whole
@@ -167,15 +168,15 @@ class Comparison:
             raise _TermsDiffer
         earlier = rule
         rule = dataclasses.replace(rule, roles=roles.propose(figures, in_parts, rule.roles))
-        ledger, found = self._add_up(parts, rule)
+        totals, found = self._add_up(parts, rule)
         finding = Finding(rule, seen={key for key in figures if figures[key].is_active})
         scaled = _scaled_by_batch(figures, in_parts, rule)
         spreads = watcher.spreads_beyond([part.watcher for part in parts])
         shares = [
-            self._measure(part, own, ledger, groups) for part, own in zip(parts, found, strict=True)
+            self._measure(part, own, totals, groups) for part, own in zip(parts, found, strict=True)
         ]
-        total = float(ledger.loss())
-        scale = sum(abs(float(ratio(t.total, ledger.divisor(t.key)))) for own in found for t in own)
+        total = float(totals.loss())
+        scale = sum(abs(float(ratio(t.total, totals.divisor(t.key)))) for own in found for t in own)
         scale += abs(constant) * len(parts)  # Each part rounds its sum with it.
         del parts, found
 
@@ -184,7 +185,7 @@ class Comparison:
         for group in sorted({*groups.values(), *(group for share in shares for group in share)}):
             own = [share.get(group, {}) for share in shares]
             agreement = self._agreement(expected, group, own, dtypes, noisy)
-            keys = [key for key in ledger.totals if groups.get(key, _MOST_PASSES) == group]
+            keys = [key for key in totals.sums if groups.get(key, _MOST_PASSES) == group]
             self._judge(finding, agreement, keys, in_parts)
             # A step weighs a penalty as it likes, but an equal value may be a degenerate start.
             steady = [key for key in keys if rule.roles.get(key) == Role("penalty")]
@@ -205,7 +206,7 @@ class Comparison:
         # Stand-ins cannot compare rows of different shapes, as where each part trims its padding.
         return (
             Finding(earlier)
-            if finding.doubt and self.taps and self.taps.calls != calls
+            if finding.doubt and self.stand_ins and self.stand_ins.calls != calls
             else finding
         )
 
@@ -241,13 +242,15 @@ class Comparison:
         return self._distance(first, last) > self.objective.tolerance() * self._distance(first, {})
 
     @contextlib.contextmanager
-    def _calm(self, cuts: Sequence[slice], jitter: bool, is_forward: bool) -> Iterator[Watcher]:
+    def _controlled(
+        self, cuts: Sequence[slice], jitter: bool, is_forward: bool
+    ) -> Iterator[Watcher]:
         """Surrounds backward passes too, in which a `checkpoint` runs its forward pass again."""
-        noise = Jitter(coarse=not self.taps) if jitter else None
+        noise = Jitter(coarse=not self.stand_ins) if jitter else None
         with contextlib.ExitStack() as stack:
-            if self.taps:
-                self.taps.cover(cuts, noise, is_forward)
-            stack.enter_context(self.taps.active() if self.taps else _NOTHING)
+            if self.stand_ins:
+                self.stand_ins.cover(cuts, noise, is_forward)
+            stack.enter_context(self.stand_ins.active() if self.stand_ins else _NOTHING)
             watcher = stack.enter_context(Watcher(self._revive))
             if noise:
                 stack.enter_context(noise)
@@ -258,18 +261,20 @@ class Comparison:
         """Every run draws the same numbers. Buffers carry over between parts, as they would."""
         if restore:
             self.before.restore()
-            self._rewind = rewinder(self.objective.space.modules)
+            self._rewind = rewinder(self.objective.model.modules)
         self._rewind()
-        self._random.restore()
-        piece = self.objective.space.piece(self.batch, slice(cuts[0].start, cuts[-1].stop))
-        with self._calm(cuts, jitter, is_forward=True) as watcher:
-            loss, outputs = self.objective.call(piece)
+        self._rng.restore()
+        micro_batch = self.objective.model.copy_of(self.batch, slice(cuts[0].start, cuts[-1].stop))
+        with self._controlled(cuts, jitter, is_forward=True) as watcher:
+            loss, outputs = self.objective.call(micro_batch)
         torch.clear_autocast_cache()
         if not isinstance(loss, Tensor):
             raise _Declared
-        if self.taps:
-            self.taps.require_no_leaks([loss])
-        return _Run(cuts, piece.samples, loss, watcher, [t.shape for t in tensors_in(outputs)])
+        if self.stand_ins:
+            self.stand_ins.require_no_leaks([loss])
+        return _Run(
+            cuts, micro_batch.samples, loss, watcher, [t.shape for t in tensors_in(outputs)]
+        )
 
     def _figures(self, run: _Run, rule: Rule) -> dict[Key, Figures]:
         if run.loss.grad_fn is None:
@@ -280,11 +285,11 @@ class Comparison:
 
     def _add_up(self, runs: list[_Run], rule: Rule) -> tuple[Totals, list[list[Term]]]:
         """Just as a real step would."""
-        ledger = Totals()
+        totals = Totals()
         found = [terms.read(run.loss, run.samples, rule, run.watcher.values) for run in runs]
         for run, own in zip(runs, found, strict=True):
-            ledger.add(own, run.samples)
-        return ledger, found
+            totals.add(own, run.samples)
+        return totals, found
 
     def _measure_whole(
         self, run: _Run | None, rule: Rule, groups: dict[Key, int]
@@ -292,8 +297,8 @@ class Comparison:
         """Without a run, it makes one with jitter."""
         jitter, run = run is None, run or self._forward(self.cuts, restore=True, jitter=True)
         if self.by_value or rule.reduction or run.loss.grad_fn is None:
-            ledger, (found,) = self._add_up([run], rule)
-            return self._measure(run, found, ledger, groups, jitter)
+            totals, (found,) = self._add_up([run], rule)
+            return self._measure(run, found, totals, groups, jitter)
         # From the graph alone, so that no role can have a part in it.
         seeds: dict[int, list[tuple[Any, Number]]] = {}
         for key, term in terms.keyed(graph.reductions(run.loss, {}, run.samples, rule.opened)):
@@ -306,14 +311,14 @@ class Comparison:
         self,
         run: _Run,
         found: list[Term],
-        ledger: Totals,
+        totals: Totals,
         groups: dict[Key, int],
         jitter: bool = False,
     ) -> dict[int, Sketch]:
         seeds: dict[int, list[tuple[Any, Number]]] = {}
         values: dict[int, Sketch] = {}
         for term in found:
-            group, unit = groups.get(term.key, _MOST_PASSES), ratio(1.0, ledger.divisor(term.key))
+            group, unit = groups.get(term.key, _MOST_PASSES), ratio(1.0, totals.divisor(term.key))
             seeds.setdefault(group, []).extend((root, times(s, unit)) for root, s in term.roots)
             share = torch.as_tensor(times(term.total, unit), dtype=torch.float64).cpu()
             values[group] = added([values.get(group, {}), {0: share}])
@@ -326,8 +331,8 @@ class Comparison:
         for leaf in leaves:
             self._leaves[id(leaf)] = leaf, self._leaves.get(id(leaf), (leaf, 0))[1] + 1
         # Under FSDP2, and with a re-entrant `checkpoint`, gradients go where the graph does not.
-        leaves += self.objective.space.trained_weights()
-        with self._calm(run.cuts, jitter, is_forward=False):
+        leaves += self.objective.model.trained_weights()
+        with self._controlled(run.cuts, jitter, is_forward=False):
             return {
                 group: sketch_gradient(own, leaves, retain_graph=index < len(seeds))
                 for index, (group, own) in enumerate(seeds.items(), 1)
@@ -360,7 +365,7 @@ class Comparison:
             if runs == 1 and not isinstance(leaf, nn.Parameter)
         }
         first, second = ({k: s[k] for k in s.keys() - passing} for s in (first, second))
-        return math.sqrt(sum(self.peers.gather(squared_distance(first, second))))
+        return math.sqrt(sum(self.strategy.gather(squared_distance(first, second))))
 
     def _value_noise(self, size: float) -> float:
         return self.objective.tolerance() * (size + 1e-2)
@@ -369,7 +374,7 @@ class Comparison:
         if not math.isfinite(value):
             return False
         again = self._forward(self.cuts, restore=True).loss.item()
-        return bool(self.peers.vote(abs(again - value) > self._value_noise(abs(value)))[0])
+        return self.strategy.any(abs(again - value) > self._value_noise(abs(value)))
 
 
 def _scaled_by_batch(

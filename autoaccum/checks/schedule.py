@@ -5,15 +5,13 @@ from dataclasses import replace
 
 from autoaccum.batch.batch import Batch
 from autoaccum.batch.joining import copy_on_host
-from autoaccum.checks.checker import check
+from autoaccum.checks.checker import Checker
 from autoaccum.checks.comparison import Finding
-from autoaccum.loss.objective import Objective
 from autoaccum.loss.terms import Key, Rule
 from autoaccum.loss.totals import Totals
 from autoaccum.loss.trust import Trust, is_due
-from autoaccum.planning.policy import Split
+from autoaccum.planning.plan import Replan
 from autoaccum.rollback.snapshot import Snapshot
-from autoaccum.step.search import Replan
 
 logger = logging.getLogger("autoaccum")
 
@@ -25,8 +23,9 @@ def _constants(rule: Rule, trust: Trust) -> set[Key]:
 
 
 class CheckSchedule:
-    def __init__(self, objective: Objective) -> None:
-        self._objective = objective
+    def __init__(self, checker: Checker) -> None:
+        objective = self._objective = checker.objective
+        self._checker = checker
         self._earlier = objective.rule, objective.trust, objective.steps
         self._is_due = self._is_scheduled = self._is_for_news = False
         self._parts = 0  # At the latest check.
@@ -43,16 +42,18 @@ class CheckSchedule:
             if is_due(objective.steps):
                 self._is_due = self._is_scheduled = True
                 if objective.wants_whole:  # A check of a few samples sees to the modules otherwise.
-                    objective.recipes.forget()
+                    self._checker.recipes.forget()
 
-    def check_if_due(self, batch: Batch | None, plan: Split, before: Snapshot) -> bool:
+    def check_if_due(self, batch: Batch | None, parts: int, before: Snapshot) -> bool:
         objective, trust = self._objective, self._objective.trust
         if self.finding:  # Finer parts may show more.
-            self._is_due |= bool(objective.space.peers.vote(plan.parts > self._parts)[0])
+            self._is_due |= self._checker.strategy.any(parts > self._parts)
         if not self._is_due or objective.is_declared or trust.doubt:
             return False
-        self._is_due, self._parts = False, plan.parts
-        self.finding = finding = check(objective, batch, plan, before, self._wanted, self._small)
+        self._is_due, self._parts = False, parts
+        self.finding = finding = self._checker.check(
+            batch, parts, before, self._wanted, self._small
+        )
         logger.debug("The check at split step %d found: %s", objective.steps, finding)
         if self._is_for_news:  # What was confirmed under these names may have been other terms.
             trust = replace(trust, confirmed=trust.confirmed.difference(finding.errors))
@@ -63,7 +64,7 @@ class CheckSchedule:
             trust = replace(trust, graphs=frozenset(), structures=frozenset())
         objective.rule, objective.errors = finding.rule, finding.errors
         if finding.doubt and objective.steps > 1:
-            objective.recipes.forget()
+            self._checker.recipes.forget()
         objective.trust = replace(
             trust,
             doubt=finding.doubt,
@@ -73,29 +74,29 @@ class CheckSchedule:
         )
         return True
 
-    def review(self, ledger: Totals) -> None:
-        """Calls for another attempt unless the pass in `ledger`, of all ranks, can be trusted."""
+    def review(self, totals: Totals) -> None:
+        """Calls for another attempt unless the pass in `totals`, of all ranks, can be trusted."""
         objective, trust, finding = self._objective, self._objective.trust, self.finding
-        if objective.is_declared or trust.doubt or objective.space.device.type == "meta":
+        if objective.is_declared or trust.doubt or objective.model.device.type == "meta":
             return
-        is_new, unconfirmed = trust.is_new(ledger, objective.steps), trust.unconfirmed(ledger)
+        is_new, unconfirmed = trust.is_new(totals, objective.steps), trust.unconfirmed(totals)
         if finding is None and (is_new or unconfirmed):
             self._is_for_news = is_new
             self._ask_for_check(unconfirmed)
-        if doubt := ledger.find_doubt():
+        if doubt := totals.find_doubt():
             objective.trust = replace(trust, doubt=doubt)
-            raise Replan
+            raise Replan(doubt)
         if finding is None:
             return
         unmet = unconfirmed - finding.seen - trust.confirmed if finding.errors else set()
-        unseen = set(filter(ledger.has_counted, unmet))
+        unseen = set(filter(totals.has_counted, unmet))
         if not unseen <= self._wanted:
             self._ask_for_check(unseen)
-        trust = trust.having_met(ledger)
+        trust = trust.having_met(totals)
         trust = replace(trust, rechecks=trust.rechecks + bool(unconfirmed))
         if (unseen or (trust.is_exhausted and unconfirmed and finding.errors)) and not trust.reason:
             objective.trust = replace(trust, suspicion="no check could confirm one of its terms")
-            raise Replan
+            raise Replan(objective.trust.reason)
         objective.trust = trust
 
     def next_batch(self, batch: Batch | None, samples: int) -> None:
@@ -106,7 +107,7 @@ class CheckSchedule:
         if self._is_scheduled and self._checked < _ENOUGH:
             self._is_due = self._samples + samples >= 2 * self._checked
             if batch and not (batch.refusal or batch.borrowed):
-                self._small.append(copy_on_host(self._objective.space, batch))
+                self._small.append(copy_on_host(self._checker.reader, batch))
         else:
             self._small = []
         self.finding, self._wanted, self._is_for_news = None, set(), False
@@ -118,4 +119,4 @@ class CheckSchedule:
     def _ask_for_check(self, wanted: set[Key]) -> None:
         self._is_due = True
         self._wanted |= wanted
-        raise Replan
+        raise Replan("the loss needs a check")

@@ -56,8 +56,8 @@ def _versions(tensors: Tensors) -> list[int]:
 
 
 class StandIns(Splitter):
-    def __init__(self, space: TrackedModel, recipes: Recipes, level: float) -> None:
-        super().__init__(space, recipes, 1, ())
+    def __init__(self, model: TrackedModel, recipes: Recipes, level: float) -> None:
+        super().__init__(model, recipes, 1, ())
         self._level = level
         self._jitter: Jitter | None = None
         self._weights: dict[tuple[type, int], nn.Parameter] = {}
@@ -97,7 +97,7 @@ class StandIns(Splitter):
         self.calls.add((type(call.module), *(leaf.shape[1:] for leaf in inputs)))
         if not any(joined.differentiable):
             return joined.tensors
-        device = self.space.device
+        device = self.model.device
         with torch.autocast(device.type, enabled=False):
             folds = (fold(x, call.rows).to(device).roll(i, 1) for i, x in enumerate(inputs))
             features = sum(

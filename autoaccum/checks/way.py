@@ -1,33 +1,28 @@
-"""The base of the jobs that compute a loss: chooses its way, adds it up, and warns."""
+"""Chooses the weighting before each attempt, and judges afterwards whether it can be trusted."""
 
 import contextlib
+import functools
 import logging
-import sys
-import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.batch import Batch, BatchReader
+from autoaccum.checks.caveats import Caveats
+from autoaccum.checks.checker import Checker
 from autoaccum.checks.schedule import CheckSchedule
-from autoaccum.counts import Number, as_number
-from autoaccum.errors import SplitWarning
-from autoaccum.layers.batchnorm import uses_batch_statistics
+from autoaccum.loss.exchange import over_ranks
 from autoaccum.loss.objective import Objective
-from autoaccum.loss.terms import WHOLE, Term
 from autoaccum.loss.totals import Totals
-from autoaccum.memory.oom import outlasting_oom, recognise
-from autoaccum.planning.planner import Planner
-from autoaccum.planning.policy import Split
-from autoaccum.rollback.snapshot import RNGState, Snapshot
-from autoaccum.rollback.spectral import rewinder
-from autoaccum.step.retry import Job
-from autoaccum.step.search import Replan
-from autoaccum.whole_loss.runner import Obstacle, WholeLoss
-
-_NO_BATCHES = Totals()  # Never written to.
+from autoaccum.memory.oom import recognise
+from autoaccum.parallel.strategy import Strategy
+from autoaccum.planning.plan import Plan, Replan, Weighting
+from autoaccum.rollback.rng import RNGState
+from autoaccum.rollback.snapshot import Snapshot
+from autoaccum.whole_loss import obstacles
+from autoaccum.whole_loss.rowwise import Recipes
+from autoaccum.whole_loss.runner import WholeFacts, WholeLoss
 
 logger = logging.getLogger("autoaccum")
 
@@ -35,177 +30,149 @@ logger = logging.getLogger("autoaccum")
 class MayBeOneBatch(Exception):
     """A stream's loss has turned out to need the whole batch, and its first may be all there is."""
 
-    def __init__(self, batch: Batch | None, random: RNGState) -> None:
-        self.read, self.random = [batch.data] if batch and not batch.borrowed else [], random
+    def __init__(self, batch: Batch | None, rng: RNGState) -> None:
+        self.read, self.rng = [batch.data] if batch and not batch.borrowed else [], rng
 
 
-class Scoring(Job):
-    loss: Tensor  # Of all batches, once finished.
+class KnownLoss(NamedTuple):
+    """A loss, and all that is remembered about it from call to call."""
 
-    def __init__(self, objective: Objective, planner: Planner, stream: bool) -> None:
-        super().__init__(objective.space, planner)
-        self.objective = objective
-        self.joins = stream or self.space.peers.size > 1  # Whether a whole batch is still a part.
-        self.ledger = _NO_BATCHES  # The finished batches, on all ranks.
-        self.pending = _NO_BATCHES  # The latest attempt.
-        self.runs_whole = False
-        self.vetting, self.whole = CheckSchedule(objective), WholeLoss(objective, planner.retries)
-        self._is_stream, self._may_be_one = stream, stream and not objective.wants_whole
+    objective: Objective
+    whole: WholeFacts
+    checker: Checker
+    caveats: Caveats
 
-    def prepare(self, batch: Batch | None, plan: Split, before: Snapshot) -> None:
-        self.runs_whole = False
-        if plan.parts > 1 or self.joins:
-            self.vetting.count_step()
-            self._choose_way(batch, before)
-            if not self.runs_whole and self.vetting.check_if_due(batch, plan, before):
-                self._choose_way(batch, before)
-        self.objective.graphs = {}
+    @classmethod
+    def new(
+        cls, objective: Objective, strategy: Strategy, reader: BatchReader, caveats: Caveats
+    ) -> "KnownLoss":
+        recipes = Recipes(objective.model, gradients=objective.trains)
+        checker = Checker(objective, recipes, strategy, reader)
+        return cls(objective, WholeFacts(recipes), checker, caveats)
 
-    def start(self, batch: Batch | None, plan: Split, is_first: bool) -> None:
-        super().start(batch, plan, is_first)
-        if self.trains and (plan.parts > 1 or self.joins) and not self.ledger.pieces:
-            self.space.rewind = rewinder(self.space.modules)
 
-    def _choose_way(self, batch: Batch | None, before: Snapshot) -> None:
-        objective = self.objective
-        if not objective.wants_whole:
-            return
-        if not self._is_stream or objective.is_whole:
-            self.runs_whole = self.whole.prepare(batch)
-        elif self._may_be_one:
-            self.vetting = CheckSchedule(objective)  # What it has found is not rolled back.
-            raise MayBeOneBatch(batch, before.random)
-        elif objective.trust.doubt and self.space.peers.vote(objective.breaks_in_parts)[0]:
-            self.runs_whole = self.whole.prepare(batch, joins_ranks=False)
+class Way:
+    """The way that one call's loss goes."""
+
+    def __init__(self, known: KnownLoss, is_stream: bool, can_retry: bool, in_stages: bool) -> None:
+        self.objective, self._known, self._strategy = known.objective, known, known.checker.strategy
+        self._is_stream, self._can_retry, self._in_stages = is_stream, can_retry, in_stages
+        self._joins = is_stream or self._strategy.size > 1  # Whether a whole batch is still a part.
+        self._may_be_one = is_stream and not self.objective.wants_whole
+        self._schedule = CheckSchedule(known.checker)
+        self.runs_whole = False  # In the latest attempt.
+
+    @functools.cached_property
+    def whole(self) -> WholeLoss:
+        known, reader = self._known, self._known.checker.reader
+        return WholeLoss(self.objective, known.whole, self._strategy, reader, self._can_retry)
+
+    def choose(self, batch: Batch | None, parts: int, before: Snapshot) -> Weighting:
+        """It runs a check first, if one is due."""
+        objective, self.runs_whole = self.objective, False
+        is_split = parts > 1 or self._joins
+        if is_split and not self._in_stages:
+            self._schedule.count_step()
+            self.runs_whole = self._goes_whole(batch, before)
+            if not self.runs_whole and self._schedule.check_if_due(batch, parts, before):
+                self.runs_whole = self._goes_whole(batch, before)
+        objective.graphs = {}
+        if not is_split:
+            return Weighting.NONE
+        if self._in_stages:
+            return Weighting.TWO_STAGE
+        if self.runs_whole:
+            return Weighting.WHOLE_LOSS
+        counts_first = objective.counts_first and not self._is_stream
+        return Weighting.COUNTS_FIRST if counts_first else Weighting.ONE_PASS
 
     @contextlib.contextmanager
-    def unless_it_breaks(self, plan: Split) -> Iterator[None]:
+    def unless_it_breaks(self, plan: Plan) -> Iterator[None]:
         """A stream's coupled loss runs in parts, or if it fails on half a pair, on each batch."""
         objective = self.objective
         try:
             yield
         except Exception as error:
-            is_expected = objective.trust.doubt and plan.parts > 1 and self._is_stream
-            if (
-                not is_expected
-                or objective.breaks_in_parts
-                or recognise(error)
-                or type(error) is Replan
-            ):
+            is_expected = objective.trust.doubt and plan.split.parts > 1 and self._is_stream
+            is_ours = recognise(error) or type(error) is Replan
+            if not is_expected or objective.breaks_in_parts or is_ours:
                 raise
             objective.breaks_in_parts = True
-            raise Replan from None
+            raise Replan("the loss fails on a part of a batch") from None
 
-    def over_ranks(self, ledger: Totals) -> Totals:
-        """Closes a pass over a batch: what all ranks have added up."""
-        total, ledger.graphs = ledger, set(self.objective.graphs.values())
-        if self.space.peers.size > 1:
-            ledger.read_from_device()
-            total = Totals()
-            for share in self.space.peers.gather(ledger):
-                total.absorb(share)
-        if (self.joins or total.pieces > 1) and not self.runs_whole:
-            self.vetting.review(total)
-        return total
+    def join(self, own: Totals, leaves: list[Tensor] | None = None) -> Totals:
+        """Closes a pass: what all ranks have added up. For `leaves`, see `Strategy.add_up`."""
+        objective, strategy = self.objective, self._strategy
+        own.graphs = set(objective.graphs.values()) - objective.trust.graphs
+        totals = over_ranks(own, strategy, leaves) if strategy.size > 1 else own
+        if (self._joins or totals.parts > 1) and not self.runs_whole:
+            self.review(totals)
+        return totals
 
-    def close_whole(self, loss: Number | None, plan: Split, differentiable: bool) -> None:
-        """Ends a pass of the whole-loss way, where the loss counts once for each sample."""
-        ledger, samples = Totals(), self.whole.samples
-        if loss is not None:
-            self.whole.require_same_on_all_ranks(loss)
-            ledger.add([Term(WHOLE, as_number(loss) * samples, float(samples), [])], samples)
-            ledger.pieces, ledger.differentiable = plan.parts, differentiable
-        self.pending = self.over_ranks(ledger)
+    def review(self, totals: Totals) -> None:
+        self._schedule.review(totals)
+
+    def combined(self, earlier: Totals, totals: Totals) -> Totals:
+        """The totals of a call's `earlier` batches and its latest."""
+        rule = self.objective.rule
+        totals.rows.clear()  # They would grow with a stream.
+        if self._is_stream and not self.runs_whole:
+            totals.note_reading(rule)
+        if not earlier.parts:
+            return totals
+        both = Totals()
+        both.absorb(totals)
+        both.absorb(earlier)
+        both.settle(rule)
+        return both
 
     def make_room(self, last_resort: bool) -> str | None:
         return self.whole.give_way(last_resort) if self.runs_whole else None
 
-    def roll_back(self) -> None:
-        self.vetting.roll_back()
-
-    def conclude(self, batch: Batch | None, plan: Split) -> None:
-        self._batch = batch
-        self.pending.rows.clear()  # They would grow with a stream.
-        if self._is_stream and not self.runs_whole:
-            self.pending.note_reading(self.objective.rule)
-        if self.ledger.pieces:
-            self._total = self.objective.ledger()
-            self._total.absorb(self.pending)
-            self._total.absorb(self.ledger)
-            self._total.settle(self.objective.rule)
-        else:
-            self._total = self.pending
-
-    def keep(self) -> None:
-        if self.pending.pieces and not self.runs_whole:
-            self.objective.note(self.pending)
+    def commit(self, batch: Batch | None, totals: Totals) -> None:
+        if totals.parts and not self.runs_whole:
+            self.objective.note(totals)
         self._may_be_one = False
-        self.whole.keep(self.runs_whole)
+        if self.objective.wants_whole:
+            self.whole.commit(self.runs_whole)
         if self._is_stream:
-            self.vetting.next_batch(self._batch, self.pending.samples)
-        self.ledger = self._total
+            self._schedule.next_batch(batch, totals.samples)
 
-    def final_loss(self) -> Number:
-        return self.ledger.loss()
+    def roll_back(self) -> None:
+        self._schedule.roll_back()
 
-    def finish(self) -> Any:
-        self.loss = outlasting_oom(self._loss_to_report)
-        objective = self.objective
-        if self.runs_whole and not (
-            objective.is_whole or objective.is_announced or self._is_stream
-        ):
-            objective.is_announced = True
+    def tell_user(self, totals: Totals) -> None:
+        """Ends a call with what it has cost, and with where it is not exact."""
+        objective, facts = self.objective, self._known.whole
+        if self.runs_whole and not (objective.is_whole or facts.is_announced or self._is_stream):
+            facts.is_announced = True
             logger.info(
                 "The loss now runs once on the whole batch, and only its module calls are split, "
                 "because %s. That %s and keeps their inputs and outputs on the device.",
                 objective.trust.reason,
                 "costs one more forward pass" if objective.trains else "is exact",
             )
-        doubts = outlasting_oom(lambda: list(self._doubts())) if self.ledger.pieces > 1 else ()
-        for topic, text in doubts:
-            if topic not in self.space.warned:
-                warnings.warn(text, SplitWarning, stacklevel=_depth_of_user_code())
-                self.space.warned.add(topic)
+        if totals.parts > 1:
+            obstacle = self._obstacle()
+            obstacle = obstacle and obstacle.format(layer=facts.recipes.coupling_layer)
+            self._known.caveats.warn(objective, totals, obstacle, self.runs_whole)
 
-    def _loss_to_report(self) -> Tensor:
-        loss = self.final_loss()
-        # Not bf16, which would hide slow progress.
-        dtype = torch.float64 if self.objective.dtype is torch.float64 else torch.float32
-        if isinstance(loss, Tensor):
-            return loss if loss.dtype is dtype else loss.to(dtype)
-        return torch.full((), loss, dtype=dtype, device=self.space.device)
-
-    def _doubts(self) -> Iterator[tuple[str, str]]:
-        """Each way in which the result may differ from the unsplit one: its topic and its text."""
-        objective, obstacle = self.objective, self.whole.obstacle
+    def _obstacle(self) -> str | None:
+        objective = self.objective
         if self._is_stream and not objective.is_whole:
-            obstacle = Obstacle.STREAM if objective.trains else Obstacle.EVALUATION
-            obstacle = Obstacle.SHARDED if self.space.ranks.sharded else obstacle
-        doubt = objective.trust.doubt or ("it runs whole" if objective.is_whole else None)
-        if obstacle and (doubt := doubt or self.ledger.find_doubt()):
-            cause = obstacle.value.format(layer=objective.recipes.coupling_layer)
-            declare = "" if self.runs_whole else f" {objective.how_to_declare}"
-            # A warning about a reported value must not use up the one about gradients.
-            topic = "loss" if objective.trains or "loss" in self.space.warned else "evaluation"
-            yield topic, f"This loss cannot be split exactly: {doubt}. {cause}.{declare}"
-        rows = self.ledger.samples / self.ledger.pieces
-        if rows in objective.sideways_rows and not self.runs_whole:
-            yield (
-                "outputs",
-                f"An output has {rows:.0f} rows whatever the number of samples, which does not "
-                "show where they lie. Return it with a row per sample: `output.movedim(1, 0)`.",
-            )
-        if not self.space.batchnorm and any(map(uses_batch_statistics, self.space.modules)):
-            yield (
-                "batchnorm",
-                "BatchNorm now takes its statistics from each micro-batch, so the update depends "
-                "on the split. Pass `batchnorm_group=32` (or another size) to make it the same for "
-                "every split, or put those layers in eval mode.",
-            )
+            several = obstacles.STREAM if objective.trains else obstacles.EVALUATION
+            return self._strategy.why_not_whole or several
+        return self.whole.obstacle if objective.wants_whole else None
 
-
-def _depth_of_user_code() -> int:
-    depth, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("autoaccum."):
-        depth, frame = depth + 1, frame.f_back
-    return depth
+    def _goes_whole(self, batch: Batch | None, before: Snapshot) -> bool:
+        objective = self.objective
+        if not objective.wants_whole:
+            return False
+        if not self._is_stream or objective.is_whole:
+            return self.whole.prepare(batch)
+        if self._may_be_one:
+            self._schedule = CheckSchedule(self._known.checker)  # Its finding is not rolled back.
+            raise MayBeOneBatch(batch, before.rng)
+        if objective.trust.doubt and self._strategy.any(objective.breaks_in_parts):
+            return self.whole.prepare(batch, joins_ranks=False)
+        return False

@@ -13,11 +13,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autoaccum.accumulator import Accumulator
+from autoaccum.arguments import is_count
 from autoaccum.batch.batch import count_groups
 from autoaccum.batch.containers import tensors_in
-from autoaccum.internals.modes import with_gradients
-from autoaccum.loss.objective import ComputeLoss
-from autoaccum.memory.devices import resident_tensors
+from autoaccum.loss.default import ComputeLoss
 from autoaccum.memory.sizes import Size, format_size, parse_size
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.planning.optimizers import (
@@ -26,10 +25,10 @@ from autoaccum.planning.optimizers import (
     step_temporary_bytes,
     unwrapped,
 )
-from autoaccum.planning.planner import parts_for
+from autoaccum.planning.planner import parts_for, required_parts
 from autoaccum.planning.probe import units_within
-from autoaccum.planning.setting import Auto, is_count
-from autoaccum.rollback.snapshot import RNGState
+from autoaccum.planning.setting import Auto, parse_grad_accum
+from autoaccum.rollback.rng import RNGState
 
 _STAND_IN = (512, 512)  # Large enough for factored and block-quantised state to show as such.
 
@@ -92,46 +91,39 @@ def estimate_memory(
         options: The Accumulator's.
     """
     accumulator = Accumulator(model, compute_loss, optimizers=optimizers, **options)
-    space, planner = accumulator._space, accumulator._planners.training
-    sample = space.batch(batch)
-    if space.ranks.sharded or len(space.batch(batch, grouped=False).cut(2)) < 2:
+    budget, reader = accumulator.budget, accumulator.reader
+    sample, measure = reader.read(batch), accumulator.strategy.alone(accumulator.cost)
+    if measure is None or len(reader.read(batch, grouped=False).cut(2)) < 2:
         raise ValueError("The estimate needs an unsharded model and at least two samples.")
     if batch_size is not None and not is_count(batch_size):
         raise ValueError(f"batch_size={batch_size!r} is not a number of samples. Give an int.")
     weights = bytes_of([*model.parameters(), *model.buffers()])
     gradients = bytes_of(p for p in model.parameters() if p.requires_grad)
     old_gradients = bytes_of(p.grad for p in model.parameters() if p.grad is not None)
-    resident = bytes_of(resident_tensors(model, space.optimizers)) - old_gradients
-    unknown = (o for o in map(unwrapped, space.optimizers) if not is_known(o) and not o.state)
-    missing = missing_state_bytes(space.optimizers) + sum(map(_measured_state, unknown))
+    resident = bytes_of(budget.residents()) - old_gradients
+    unknown = (o for o in map(unwrapped, budget.optimizers) if not is_known(o) and not o.state)
+    missing = missing_state_bytes(budget.optimizers) + sum(map(_measured_state, unknown))
     if memory_limit is None:
-        memory = (space.memory.usable() or 0) + resident + old_gradients
+        memory = (budget.memory.usable() or 0) + resident + old_gradients
     else:
-        memory = parse_size(memory_limit, space.memory.total())
+        memory = parse_size(memory_limit, budget.memory.total())
 
-    job = accumulator._training_job(several=False)
-    try:
-        job.begin()
-        with with_gradients(), space.ranks.stepping(), space.grouping():
-            cost = job.measure(sample, space.snapshot())
-    finally:
-        job.roll_back()
-
-    samples = batch_size or sample.samples
-    units = count_groups(samples, space.group)
-    setting = planner.setting if isinstance(planner.setting, Auto) else Auto()
+    cost, samples = measure(batch), batch_size or sample.samples
+    units = count_groups(samples, reader.group)
+    setting = parse_grad_accum(options.get("grad_accum", "auto"))
+    headroom = (setting if isinstance(setting, Auto) else Auto()).headroom
     capacity = units_within(cost, memory - resident - missing)
     parts = max(
-        parts_for(units, capacity * (1 - setting.headroom), space.group),
-        planner.required_parts(units),
+        parts_for(units, capacity * (1 - headroom), reader.group),
+        required_parts(setting, units, reader.group),
     )
-    at_update = resident + missing + gradients + step_temporary_bytes(space.optimizers)
+    at_update = resident + missing + gradients + step_temporary_bytes(budget.optimizers)
     fits = capacity >= 1 and at_update <= memory
     return MemoryEstimate(
         weights=weights,
         gradients=gradients,
         optimizer_state=resident - weights + missing,
-        activations_per_sample=int(cost[-1][1] / space.group),
+        activations_per_sample=int(cost[-1][1] / reader.group),
         memory=memory,
         batch_size=samples,
         grad_accum=(min(parts, units) if capacity >= 2 else units) if fits else None,
@@ -147,13 +139,13 @@ def _measured_state(optimizer: Optimizer) -> int:
         if trained := [parameter for parameter in group["params"] if parameter.requires_grad]:
             stand_in = nn.Parameter(trained[0].new_ones(_STAND_IN))
             stand_in.grad = torch.ones_like(stand_in)
-            random = RNGState([stand_in.device])
+            rng = RNGState([stand_in.device])
             try:
                 twin = type(optimizer)([group | {"params": [stand_in]}], **defaults)
                 twin.step()
                 copies = bytes_of(tensors_in(list(twin.state.values()))) / bytes_of([stand_in])
             except Exception:  # It may need a closure, or arguments that it does not keep.
                 copies = 2  # Adam's.
-            random.restore()
+            rng.restore()
             total += copies * bytes_of(trained)
     return int(total)

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from autoaccum.accumulator import Accumulator
-from autoaccum.batch.batch import Batch
 from autoaccum.errors import SplitWarning
 from autoaccum.internals import engine
 from autoaccum.internals.deterministic import Deterministic
 from autoaccum.internals.modes import uncompiled, with_gradients
 from autoaccum.loss import terms
-from autoaccum.loss.objective import ComputeLoss, Objective
+from autoaccum.loss.default import ComputeLoss, choose_loss
+from autoaccum.loss.objective import Objective
+from autoaccum.model.tracked import TrackedModel
 from autoaccum.rollback.gradients import Gradients
 
-_CHANCE = (
+_RANDOMNESS = (
     "dropout or other random numbers. Each micro-batch draws its own, so the update is the same "
     "in distribution and nothing needs to change"
 )
@@ -89,14 +90,18 @@ class _Check:
     def __init__(
         self, model: nn.Module, data: Any, loss: Any, parts: int | None, options: dict[str, Any]
     ) -> None:
-        self._objective: Objective = Accumulator(model, loss, **options)._training
-        self._space = self._objective.space
-        if self._space.peers.size > 1:
+        accumulator = Accumulator(model, loss, **options)
+        if accumulator.strategy.size > 1:
             raise ValueError(
                 "`verify` runs in one process. Give it the model before it is wrapped."
             )
-        self._batch: Batch = self._space.batch(data)
-        units = self._batch.shape.units
+        # The reference has a view of the model of its own, and shares nothing with the split step.
+        group, precision = options.get("batchnorm_group"), options.get("precision", "fp32")
+        self._model = TrackedModel(model, group, precision)
+        compute_loss = choose_loss(loss, options.get("criterion"))
+        self._objective = Objective(self._model, compute_loss, None, trains=True)
+        self._batch = accumulator.reader.read(data)
+        units = self._batch.units
         self._parts = (3 if units >= 6 else 2) if parts is None else parts
         self._accumulator = lambda: Accumulator(model, loss, grad_accum=self._parts, **options)
         self._accumulator()  # Checks `grad_accum`.
@@ -106,7 +111,7 @@ class _Check:
                 "a `grad_accum` of 2 or more."
             )
         self._whole = slice(0, self._batch.samples)
-        self._leaves = [p for p in dict.fromkeys(self._space.parameters) if p.requires_grad]
+        self._leaves = [p for p in dict.fromkeys(self._model.parameters) if p.requires_grad]
         self.way = ""
         with self._untouched() as gradients:  # Finds those outside the model.
             self._plain(self._whole, sum, gradients)
@@ -116,10 +121,10 @@ class _Check:
         with mode or contextlib.nullcontext():
             loss, gradient = self._plain(self._whole, sum)
             with self._untouched():
-                data = self._space.piece(self._batch, self._whole).data
+                data = self._model.copy_of(self._batch, self._whole).data
                 accumulator = self._accumulator()
                 split_loss = accumulator.backward(data).loss
-                self.way = _way(accumulator._training)
+                self.way = accumulator.findings()
                 split_gradient = self._flat([leaf.grad for leaf in self._leaves])
         return _relative(split_gradient, gradient), _relative(split_loss.cpu().double(), loss)
 
@@ -128,24 +133,26 @@ class _Check:
         return max(errors) <= (1e-9 if tolerance <= 1e-6 else tolerance)
 
     def causes(self) -> Iterator[str]:
-        calm = self.errors(Deterministic())
-        exact_when_calm = self.passes(calm)
+        controlled = self.errors(Deterministic())
+        exact_when_controlled = self.passes(controlled)
         for cause, mode in (
-            (_CHANCE, Deterministic(chance=False)),
+            (_RANDOMNESS, Deterministic(randomness=False)),
             (_BATCHNORM, Deterministic(batchnorm=False)),
         ):
             errors = self.errors(mode)
-            if not self.passes(errors) and not math.isclose(max(errors), max(calm), rel_tol=1e-3):
+            if not self.passes(errors) and not math.isclose(
+                max(errors), max(controlled), rel_tol=1e-3
+            ):
                 yield cause
-        if not exact_when_calm:
+        if not exact_when_controlled:
             with Deterministic():
                 yield self._cause_in_loss()
 
     def _cause_in_loss(self) -> str:
-        with self._untouched(), self._space.grouping():
-            before = self._space.snapshot()
-            loss, _ = self._objective.call(self._space.piece(self._batch, self._whole))
-            if before.random.has_moved():
+        with self._untouched(), self._model.tracking():
+            before = self._model.snapshot()
+            loss, _ = self._objective.call(self._model.copy_of(self._batch, self._whole))
+            if before.rng.has_moved():
                 return _UNTESTABLE
         # If only the weights are wrong, some other mix of the parts' gradients gives the whole's.
         whole = self._plain(self._whole, sum)[1]
@@ -163,8 +170,8 @@ class _Check:
         self, rows: slice, pick: Callable[[list[Tensor]], Any], finder: Gradients | None = None
     ) -> tuple[Tensor, Tensor]:
         """The loss of some samples and its gradient, by autograd alone."""
-        with self._untouched() as gradients, self._space.grouping():
-            returned, _ = self._objective.call(self._space.piece(self._batch, rows))
+        with self._untouched() as gradients, self._model.tracking():
+            returned, _ = self._objective.call(self._model.copy_of(self._batch, rows))
             loss = pick(terms.plain_values(returned))
             for holder in filter(None, (finder, gradients)):
                 holder.adopt(engine.leaves_of(loss))
@@ -174,7 +181,7 @@ class _Check:
 
     @contextlib.contextmanager
     def _untouched(self) -> Iterator[Gradients]:
-        before, gradients = self._space.snapshot(), Gradients(self._leaves)
+        before, gradients = self._model.snapshot(), Gradients(self._leaves)
         try:
             yield gradients
         finally:
@@ -187,14 +194,6 @@ class _Check:
             for leaf, grad in zip(self._leaves, grads, strict=True)
         )
         return torch.cat([grad.cpu().double().flatten() for grad in filled])
-
-
-def _way(objective: Objective) -> str:
-    """What the check of a step has found."""
-    if reason := objective.trust.reason:
-        return f"The loss runs whole, with its module calls split, because {reason}."
-    errors = ", ".join(f"{name} {error:.1e}" for (name, _), error in objective.errors.items())
-    return errors and f"It runs in one pass. Each term's own gradient is off by: {errors}."
 
 
 def _relative(value: Tensor, reference: Tensor) -> float:

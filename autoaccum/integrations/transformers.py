@@ -18,11 +18,14 @@ _SET_ELSEWHERE = {
     "precision": "Set `bf16` or `fp16` in the TrainingArguments",
     "scaler": "Set `fp16` in the TrainingArguments",
 }
-# Not `Loss`, which the Trainer's own evaluation cannot take.
-_HOW_TO_DECLARE = (
-    'If it is only a mean over samples, pass `accumulator_kwargs={"reduction": "mean"}`. If they '
-    'do not lie along the first dimension, put "split_batch" there.'
-)
+
+
+class _Accumulator(Accumulator):
+    # Not `Loss`, which the Trainer's own evaluation cannot take.
+    _HOW_TO_DECLARE = (
+        'If it is only a mean over samples, pass `accumulator_kwargs={"reduction": "mean"}`. If '
+        'they do not lie along the first dimension, put "split_batch" there.'
+    )
 
 
 class AutoAccumTrainer(transformers.Trainer):
@@ -64,14 +67,13 @@ class AutoAccumTrainer(transformers.Trainer):
         if callable(getattr(self.optimizer, "train", None)):  # Schedule-free optimizers have modes.
             self.optimizer.train()
         if self._accumulator is None:  # Only now are the model and the optimizer wrapped.
-            self._accumulator = Accumulator(
+            self._accumulator = _Accumulator(
                 model,
                 self._micro_batch_loss,
                 scaler=self.accelerator.scaler,
                 optimizers=self.optimizer,
                 **self._options,
             )
-            self._accumulator._training.how_to_declare = _HOW_TO_DECLARE
         # Counting tokens across ranks in each micro-batch would hang ranks whose splits differ.
         across_ranks = self.args.average_tokens_across_devices
         self.args.average_tokens_across_devices = False

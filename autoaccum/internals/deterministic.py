@@ -1,4 +1,4 @@
-"""Takes chance and BatchNorm out of a pass, so that two passes can be compared."""
+"""Takes randomness and BatchNorm out of a pass, so that two passes can be compared."""
 
 import sys
 from typing import Any
@@ -31,11 +31,11 @@ _CHANGED = {
 
 
 class Deterministic(TorchFunctionMode):
-    """Covers the common sources of chance: dropout is off, and every draw gives `level`."""
+    """Covers the common sources of randomness: dropout is off, and every draw gives `level`."""
 
-    def __init__(self, chance: bool = True, batchnorm: bool = True, level: float = 0.5) -> None:
+    def __init__(self, randomness: bool = True, batchnorm: bool = True, level: float = 0.5) -> None:
         super().__init__()
-        self._chance, self._batchnorm, self._level = chance, batchnorm, level
+        self._randomness, self._batchnorm, self._level = randomness, batchnorm, level
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _CHANGED:
@@ -47,8 +47,8 @@ class Deterministic(TorchFunctionMode):
             outputs = functional.layer_norm(inputs, inputs.shape[1:])
             zeros = outputs.new_zeros(inputs.shape[1], dtype=getattr(args[1], "dtype", None))
             return func(outputs, zeros, zeros + 1, **(kwargs | {"training": False}))
-        if self._chance:
-            return _without_chance(func, args, kwargs, self._level)
+        if self._randomness:
+            return _without_randomness(func, args, kwargs, self._level)
         return func(*args, **kwargs)
 
 
@@ -71,7 +71,7 @@ def _whole_number(func: Any, args: list[Any], kwargs: dict[str, Any], level: flo
     return fill(shape, low + int(level * (high - low)), **kwargs)
 
 
-def _without_chance(func: Any, args: Any, kwargs: dict[str, Any], level: float) -> Any:
+def _without_randomness(func: Any, args: Any, kwargs: dict[str, Any], level: float) -> Any:
     if func in _DROPOUTS:
         return args[0]
     if func in _NOISES:

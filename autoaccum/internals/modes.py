@@ -1,8 +1,9 @@
 """Switches that a call turns and always turns back."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -51,3 +52,26 @@ def replays_cuda_graphs(device: torch.device) -> bool:
     # Not `get_manager`, which in some versions raises in a thread that has compiled nothing.
     container = getattr(trees.local, "tree_manager_containers", {}).get(device.index)
     return container is not None and container.tree_manager is not None
+
+
+@contextlib.contextmanager
+def wrapped_forward(
+    modules: Iterable[nn.Module],
+    wrapper: Callable[..., Any],
+    bind: Callable[..., Callable[..., Any]] = functools.partial,
+) -> Iterator[None]:
+    """Inside, each module's forward is `wrapper(module, its own forward, ...)`.
+
+    Compiled code knows a forward by its identity. For one that it traces, keep and pass the same
+    `bind=functools.cache(functools.partial)` at every step.
+    """
+    own = [(module, vars(module).get("forward")) for module in modules]
+    try:
+        for module, _ in own:
+            vars(module)["forward"] = bind(wrapper, module, module.forward)
+        yield
+    finally:
+        for module, forward in own:
+            vars(module).pop("forward", None)
+            if forward is not None:
+                vars(module)["forward"] = forward

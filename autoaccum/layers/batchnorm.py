@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from autoaccum.batch.batch import count_groups
 from autoaccum.internals.deterministic import Deterministic
+from autoaccum.internals.modes import wrapped_forward
 from autoaccum.layers import compiled_norm
 from autoaccum.layers.ghost_norm import GhostNorm
 
@@ -19,29 +20,6 @@ _FEW_GROUPS = 4  # Up to here, a call for each takes no more operators than Ghos
 
 def uses_batch_statistics(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
-
-
-@contextlib.contextmanager
-def wrapped_forward(
-    modules: Iterable[nn.Module],
-    wrapper: Callable[..., Any],
-    bind: Callable[..., Callable[..., Any]] = functools.partial,
-) -> Iterator[None]:
-    """Inside, each module's forward is `wrapper(module, its own forward, ...)`.
-
-    Compiled code knows a forward by its identity. For one that it traces, keep and pass the same
-    `bind=functools.cache(functools.partial)` at every step.
-    """
-    own = [(module, vars(module).get("forward")) for module in modules]
-    try:
-        for module, _ in own:
-            vars(module)["forward"] = bind(wrapper, module, module.forward)
-        yield
-    finally:
-        for module, forward in own:
-            vars(module).pop("forward", None)
-            if forward is not None:
-                vars(module)["forward"] = forward
 
 
 class GroupedBatchNorm:
@@ -137,11 +115,10 @@ def _is_plain(layer: Any) -> bool:
 
 
 def _needs_own_forward(inputs: Tensor) -> bool:
+    modes = torch.overrides._get_current_function_mode_stack()
     return (
-        # `Deterministic` looks for `functional.batch_norm`. First, since compiled it mixes up attributes.
-        any(
-            isinstance(m, Deterministic) for m in torch.overrides._get_current_function_mode_stack()
-        )
+        # It looks for `functional.batch_norm`. First, since compiled it mixes up attributes.
+        any(isinstance(mode, Deterministic) for mode in modes)
         or inputs.numel() == 0
         or inputs.device.type not in ("cpu", "cuda")  # Other kernels may save other statistics.
         # GhostNorm has no rules for `torch.func` or forward-mode differentiation.

@@ -9,8 +9,7 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from autoaccum.internals.modes import uncompiled
-from autoaccum.layers.batchnorm import wrapped_forward
+from autoaccum.internals.modes import uncompiled, wrapped_forward
 from autoaccum.rollback.snapshot import Snapshot, modules_of
 
 TakeSnapshot = Callable[[list[nn.Module]], Snapshot]

@@ -14,7 +14,7 @@ from autoaccum.loss.terms import Key, Rule, Term
 @dataclass
 class Totals:
     samples: int = 0
-    pieces: int = 0
+    parts: int = 0  # Micro-batches.
     differentiable: bool = False
     doubt: str | None = None
     unsure: Number = 0.0
@@ -24,7 +24,7 @@ class Totals:
     penalties: set[Key] = field(default_factory=set)
     divisors: set[tuple[Key, int]] = field(default_factory=set)  # The tensors among each term's.
     graphs: set[int] = field(default_factory=set)  # The micro-batches' fingerprints.
-    totals: dict[Key, Number] = field(default_factory=dict)
+    sums: dict[Key, Number] = field(default_factory=dict)
     counts: dict[Key, Number | None] = field(default_factory=dict)
     # The counts of each micro-batch with several terms, for `is_proportional`.
     rows: list[dict[Key, Number | None]] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Totals:
 
     def add(self, terms: list[Term], samples: int) -> None:
         self.samples += samples
-        self.pieces += 1
+        self.parts += 1
         self.signatures.add(tuple(term.key for term in terms))
         if len(terms) > 1:
             self.rows.append({term.key: term.count for term in terms})
@@ -69,7 +69,7 @@ class Totals:
 
     def absorb(self, other: "Totals") -> None:
         self.samples += other.samples
-        self.pieces += other.pieces
+        self.parts += other.parts
         self.differentiable |= other.differentiable
         self.doubt = self.doubt or other.doubt
         self.unsure, self.untested = self.unsure + other.unsure, self.untested + other.untested
@@ -81,11 +81,11 @@ class Totals:
         self.readings |= other.readings
         self.signatures |= other.signatures
         self.rows += other.rows
-        for key, total in other.totals.items():
+        for key, total in other.sums.items():
             # A sum with nothing in it may have been taken for a mean, so it has no say.
             if self._is_empty(key):
-                del self.totals[key]
-            if not (other._is_empty(key) and key in self.totals):
+                del self.sums[key]
+            if not (other._is_empty(key) and key in self.sums):
                 self._post(key, total, other.counts[key])
         for key, covers_all in other.covers_all.items():
             self.covers_all[key] = covers_all and self.covers_all.get(key, True)
@@ -97,7 +97,7 @@ class Totals:
             self._expect_weight(key, weight)
 
     def note_reading(self, rule: Rule) -> None:
-        if not all(map(is_zero, self.totals.values())):
+        if not all(map(is_zero, self.sums.values())):
             self.readings.add((rule.reduction, rule.opened is False))
 
     def settle(self, rule: Rule) -> None:
@@ -108,7 +108,7 @@ class Totals:
 
     def read_from_device(self) -> None:
         """Turns every figure into a float. The host waits for the device here."""
-        tables: list[dict] = [vars(self), self.totals, self.counts, self.weights, self.idle]
+        tables: list[dict] = [vars(self), self.sums, self.counts, self.weights, self.idle]
         tables += self.rows
         places = [
             (t, key) for t in tables for key, figure in t.items() if isinstance(figure, Tensor)
@@ -126,10 +126,10 @@ class Totals:
         return where(count == 0, 0.0, count + self.offsets[key]) if key in self.offsets else count
 
     def has_counted(self, key: Key) -> bool:
-        return bool(self.totals[key] and self.counts[key] != 0)
+        return bool(self.sums[key] and self.counts[key] != 0)
 
     def loss(self) -> Number:
-        shares = [ratio(total, self.divisor(key)) for key, total in self.totals.items()]
+        shares = [ratio(total, self.divisor(key)) for key, total in self.sums.items()]
         if self.constant:
             shares.append(self.constant / self.samples)
         return sum(shares[1:], shares[0]) if shares else 0.0
@@ -148,7 +148,7 @@ class Totals:
             self.read_from_device()
         if not all(count for row in self.rows for count in row.values()):
             return False
-        if self.pieces == 1:
+        if self.parts == 1:
             return True
         for row in self.rows:
             keys = row.keys() - self.penalties
@@ -175,13 +175,13 @@ class Totals:
 
     def _is_empty(self, key: Key) -> bool:
         count = self.counts.get(key)
-        return count is not None and is_zero(count) and is_zero(self.totals[key])
+        return count is not None and is_zero(count) and is_zero(self.sums[key])
 
     def _post(self, key: Key, total: Number, count: Number | None) -> None:
-        if key not in self.totals:
-            self.totals[key], self.counts[key] = total, count
+        if key not in self.sums:
+            self.sums[key], self.counts[key] = total, count
             return
-        self.totals[key] = self.totals[key] + total
+        self.sums[key] = self.sums[key] + total
         before = self.counts[key]
         if before is not None and count is not None:
             self.counts[key] = before + count

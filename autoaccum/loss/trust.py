@@ -39,35 +39,35 @@ class Trust:
     def is_exhausted(self) -> bool:
         return self.rechecks >= _MOST_RECHECKS
 
-    def is_new(self, ledger: Totals, step: int) -> bool:
+    def is_new(self, totals: Totals, step: int) -> bool:
         """Whether a pass has a structure that no check has met."""
         may_add_graphs = len(self.graphs) < _GRAPHS + _GRAPHS_PER_STEP * step
         return (
-            ledger.samples > self.samples
-            or (may_add_graphs and not ledger.graphs <= self.graphs)
-            or not _structures(ledger) <= self.structures
+            totals.samples > self.samples
+            or (may_add_graphs and not totals.graphs <= self.graphs)
+            or not _structures(totals) <= self.structures
         )
 
-    def having_met(self, ledger: Totals) -> "Trust":
+    def having_met(self, totals: Totals) -> "Trust":
         return replace(
             self,
-            structures=self.structures | _structures(ledger),
-            graphs=self.graphs | ledger.graphs,
-            samples=max(self.samples, ledger.samples),
+            structures=self.structures | _structures(totals),
+            graphs=self.graphs | totals.graphs,
+            samples=max(self.samples, totals.samples),
         )
 
-    def unconfirmed(self, ledger: Totals) -> set[Key]:
+    def unconfirmed(self, totals: Totals) -> set[Key]:
         """The terms that add something unconfirmed to a pass. If any might, the host waits."""
-        keys = {key for key in ledger.totals if key not in self.confirmed and key[0] != "Loss"}
-        if self.is_exhausted or (not keys and is_zero(ledger.untested)):
+        keys = {key for key in totals.sums if key not in self.confirmed and key[0] != "Loss"}
+        if self.is_exhausted or (not keys and is_zero(totals.untested)):
             return set()
-        ledger.read_from_device()
-        return set(ledger.totals) if ledger.untested else set(filter(ledger.has_counted, keys))
+        totals.read_from_device()
+        return set(totals.sums) if totals.untested else set(filter(totals.has_counted, keys))
 
 
-def _structures(ledger: Totals) -> set[int]:
-    idle = frozenset(key for key, weight in ledger.weights.items() if is_zero(weight))
-    return {_structure(part, idle) for part in (*ledger.signatures, *ledger.divisors)}
+def _structures(totals: Totals) -> set[int]:
+    idle = frozenset(key for key, weight in totals.weights.items() if is_zero(weight))
+    return {_structure(part, idle) for part in (*totals.signatures, *totals.divisors)}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from autoaccum.counts import Number, as_is, unless_zero
 from autoaccum.internals.call_hook import is_compiled
+from autoaccum.internals.modes import wrapped_forward
 from autoaccum.internals.recording import Recorder
-from autoaccum.layers.batchnorm import wrapped_forward
 from autoaccum.loss import graph
 from autoaccum.loss.graph import Kind, Reduction
 from autoaccum.loss.terms import Rule

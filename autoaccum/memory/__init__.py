@@ -1,1 +1,1 @@
-"""Memory: recognising its errors, reading and limiting it, and choosing a split."""
+"""A device's memory: recognising its errors, reading it and limiting it."""

@@ -1,6 +1,7 @@
-"""How a model is spread over ranks: not at all, replicated by DDP, or sharded by FSDP2."""
+"""DDP communicates even in forward, so micro-batches bypass it and it reduces once."""
 
 import contextlib
+import zlib
 from functools import partial
 from typing import Any
 
@@ -8,59 +9,39 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from autoaccum.internals.modes import with_gradients
-from autoaccum.layers.batchnorm import wrapped_forward
-from autoaccum.memory.base import Memory
+from autoaccum.batch.batch import Batch, BatchReader
+from autoaccum.batch.joining import join_batches
+from autoaccum.counts import Packed
+from autoaccum.internals.modes import with_gradients, wrapped_forward
 from autoaccum.memory.oom import outlasting_oom
-from autoaccum.parallel.consensus import Peers, Strategy, known_to_all
-from autoaccum.planning.policy import Split
+from autoaccum.parallel.consensus import (
+    MOST_NUMBERS,
+    Distributed,
+    require_all_ranks,
+    require_shared,
+)
+from autoaccum.parallel.pooling import first_few, gather_offers
+from autoaccum.parallel.strategy import Strategy, known_to_all
 
 _CHANGED = "Parameters were frozen or unfrozen after DDP was set up. Wrap the model again."
-
-
-class Ranks:
-    """One process with the whole model."""
-
-    sharded = False  # Whether a forward or backward pass needs all the ranks at once.
-    memory: Memory  # Of this rank's device, once the workspace has found it.
-
-    def __init__(self, model: nn.Module, peers: Strategy) -> None:
-        self.model = model  # What `compute_loss` is given.
-        self.peers = peers
-        self._synced = [m for m in model.modules() if isinstance(m, nn.SyncBatchNorm)]
-        self.refuse_synced_layers()
-
-    def refuse_synced_layers(self) -> None:
-        if self.peers.size > 1 and any(layer.training for layer in self._synced):
-            raise ValueError(
-                "SyncBatchNorm communicates in forward, and would hang ranks whose splits differ. "
-                "Keep plain BatchNorm and pass `batchnorm_group=`."
-            )
-
-    def stepping(self) -> contextlib.AbstractContextManager[None]:
-        """Surrounds the micro-batches of a step."""
-        return contextlib.nullcontext()
-
-    def agree_on(self, plan: Split) -> Split:
-        return plan
-
-    def reset(self) -> None:
-        """Forgets a forward or backward pass that was not completed."""
-
-    def protect_gradients(self) -> None:
-        """Moves earlier gradients out of any buffer that the next reduction overwrites."""
-
-    def reduce(self, leaves: list[Tensor]) -> None:
-        """Replaces each gradient by its mean over the ranks."""
+_ADDING_UP = 2  # A place in the step.
 
 
 class HiddenDDP(DistributedDataParallel):
     """The Trainer's own wrapper, which the user's code never sees."""
 
 
-class Replicated(Ranks):
-    """DDP communicates even in forward, so micro-batches bypass it and it reduces once."""
+class _OneReplica(Strategy):
+    """A rank that runs its copy of the model by itself."""
 
+    def __init__(self, replicated: Strategy) -> None:
+        self._replicated = replicated
+
+    def stepping(self) -> contextlib.AbstractContextManager[None]:
+        return self._replicated.stepping()
+
+
+class Replicated(Distributed):
     def __init__(self, ddp: DistributedDataParallel) -> None:
         require_all_ranks(ddp.process_group.size(), "DistributedDataParallel")
         if ddp._delay_all_reduce_params or ddp.mixed_precision or ddp._use_python_reducer:
@@ -68,10 +49,46 @@ class Replicated(Ranks):
                 "DDP's `delay_all_reduce_named_params`, `mixed_precision` and Python reducer "
                 "communicate during backward, where a retry would hang. Leave them out."
             )
-        super().__init__(ddp.module if isinstance(ddp, HiddenDDP) else ddp, Peers())
+        super().__init__(ddp)
         self._adopt(ddp)
         if len(self._trained) != ddp._get_ddp_logging_data()["num_parameter_tensors"]:
             raise ValueError(_CHANGED)
+
+    def unwrap(self, model: nn.Module) -> nn.Module:
+        return model.module if isinstance(model, HiddenDDP) else model
+
+    @property
+    def lockstep(self) -> Strategy:
+        return _OneReplica(self)
+
+    def samples_to_check(
+        self, batch: Batch | None, size: int, reader: BatchReader
+    ) -> tuple[Batch | None, int]:
+        """The rank's own, and then its neighbours'."""
+        offers = gather_offers(self, batch, size)
+        if (own := offers[self.rank]) is None or not own.is_whole:
+            return batch, size
+        chosen = first_few(offers[self.rank :] + offers[: self.rank], reader)
+        return join_batches(reader, chosen) or batch, size
+
+    def add_up(self, packed: Packed | None, leaves: list[Tensor] | None) -> list[Packed] | None:
+        """The floats travel with a vote, and the tensors in one all-reduce on the device."""
+        if packed is None or len(packed.floats) + 2 > MOST_NUMBERS:
+            self.vote(place=_ADDING_UP)
+            return None
+        device = self.memory.device
+        tensors = [tensor.to(device, torch.float64) for tensor in packed.tensors]
+        sums = torch.stack(tensors) if tensors else None
+        is_ready = leaves is not None and self._can_reduce_at_once(leaves)
+        self.memory.leave_room()
+        rows = self.ballots([packed.layout + 1, is_ready, *packed.floats], _ADDING_UP).tolist()
+        if any(row[0] != packed.layout + 1 for row in rows):
+            return None
+        if sums is not None:
+            self._ddp.process_group.allreduce([sums]).wait()
+            tensors = list(sums.unbind())
+        self.is_settled = all(row[1] for row in rows)
+        return [Packed(packed.layout, row[2:], tensors) for row in rows]
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
         self.refuse_synced_layers()
@@ -84,25 +101,40 @@ class Replicated(Ranks):
                     parameter.grad = outlasting_oom(parameter.grad.clone)
 
     def reduce(self, leaves: list[Tensor]) -> None:
+        changed, unused = (False, set()) if self.is_settled else self._agree_to_reduce(leaves)
+        try:
+            if changed:
+                self._adopt(HiddenDDP(self._ddp.module))
+            self._run_reducer()
+        except BaseException as error:
+            raise known_to_all(error) from None  # The others are inside it, and cannot hear a vote.
+        for index in unused:
+            self._trained[index].grad = None
+
+    def _can_reduce_at_once(self, leaves: list[Tensor]) -> bool:
+        """Whether `_agree_to_reduce` would find nothing to do on this rank."""
+        trained = list(map(id, self._trained))
+        return (
+            list(map(id, _trained_by(self._ddp))) == trained
+            and {id(p) for p in leaves if isinstance(p, nn.Parameter)} <= set(trained)
+            and all(parameter.grad is not None for parameter in self._trained)
+        )
+
+    def _agree_to_reduce(self, leaves: list[Tensor]) -> tuple[bool, set[int]]:
+        """Whether other parameters are trained now, and which of them no rank has used."""
         trained = _trained_by(self._ddp)
         changed = list(map(id, trained)) != list(map(id, self._trained))
         if changed and not isinstance(self._ddp, HiddenDDP):
             raise ValueError(_CHANGED)
         require_shared([p for p in leaves if isinstance(p, nn.Parameter)], trained)
-        unused = {index for index, p in enumerate(trained) if p.grad is None}
+        unused = [index for index, p in enumerate(trained) if p.grad is None]
         for parameter in (trained[index] for index in unused):
             parameter.grad = outlasting_oom(partial(self._zeros_for, parameter))
         self.memory.leave_room()
-        if self.peers.vote(len(unused), place=-len(trained))[0]:
-            unused = set.intersection(*self.peers.gather(unused))
-        try:
-            if changed:
-                self._adopt(HiddenDDP(self.model))
-            self._run_reducer()
-        except BaseException as error:
-            raise known_to_all(error) from None  # The others are inside it, and cannot hear a vote.
-        for index in unused:
-            trained[index].grad = None
+        mark = zlib.crc32(repr(unused).encode())
+        highest, lowest = self.vote(mark, -mark, place=-len(trained))
+        shares = [unused] if highest == -lowest else self.gather(unused)
+        return changed, set(unused).intersection(*shares)
 
     def _adopt(self, ddp: DistributedDataParallel) -> None:
         self._ddp, self._trained = ddp, _trained_by(ddp)
@@ -152,21 +184,3 @@ class _Touch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, ...]:
         return (None,) * ctx.parameters
-
-
-def require_all_ranks(size: int, name: str) -> None:
-    if size != torch.distributed.get_world_size():
-        raise ValueError(
-            f"{name} over a part of the ranks (tensor or pipeline parallelism) cannot be retried "
-            "safely. Use it over the whole default process group."
-        )
-
-
-def require_shared(leaves: list[Tensor], shared: list[Any]) -> None:
-    known = set(map(id, shared))
-    for leaf in leaves:
-        if leaf.requires_grad and id(leaf) not in known:
-            raise ValueError(
-                f"A parameter of shape {tuple(leaf.shape)} is trained but not shared between the "
-                "ranks. Make it a trainable part of the model before the model is wrapped."
-            )

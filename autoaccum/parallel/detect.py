@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from autoaccum.memory.tracker import local_part
-from autoaccum.parallel.consensus import Strategy
-from autoaccum.parallel.ddp import Ranks, Replicated
+from autoaccum.parallel.ddp import Replicated
+from autoaccum.parallel.strategy import Strategy
 
 
 def _is_sharded(model: nn.Module) -> bool:
@@ -41,11 +41,11 @@ def is_parallel(model: nn.Module) -> bool:
     return any(isinstance(module, DistributedDataParallel) for module in model.modules())
 
 
-def ranks_of(model: nn.Module) -> Ranks:
+def strategy_for(model: nn.Module) -> Strategy:
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
     if not (dist.is_available() and is_parallel(model)):
-        return Ranks(model, Strategy())
+        return Strategy()
     if isinstance(model, DistributedDataParallel):
         return Replicated(model)
     if not _is_sharded(model):

@@ -1,7 +1,7 @@
 """FSDP2 communicates inside forward and backward, so the ranks vote before each collective."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,29 +9,34 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.distributed.tensor import DTensor
 
-from autoaccum.parallel.consensus import Peers
-from autoaccum.parallel.ddp import Ranks, require_all_ranks, require_shared
+from autoaccum.batch.batch import Batch, BatchReader
+from autoaccum.batch.containers import on_host
+from autoaccum.batch.joining import join_batches
+from autoaccum.counts import Number
+from autoaccum.parallel.consensus import Distributed, require_all_ranks, require_shared
+from autoaccum.parallel.pooling import first_few, gather_offers
+from autoaccum.parallel.strategy import Failure, Strategy
+from autoaccum.planning.plan import Plan
 from autoaccum.planning.policy import Split
 
 
 class _Voted:
     """A collective that starts only if every rank has reached it."""
 
-    def __init__(self, collective: Any, ranks: Ranks, place: int) -> None:
-        self.collective, self._ranks, self.place = collective, ranks, place
+    def __init__(self, collective: Any, strategy: Strategy, place: int) -> None:
+        self.collective, self._strategy, self.place = collective, strategy, place
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.collective, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._ranks.memory.leave_room()
-        self._ranks.peers.vote(place=self.place)
+        self._strategy.memory.leave_room()
+        self._strategy.vote(place=self.place)
         return self.collective(*args, **kwargs)
 
 
-class Sharded(Ranks):
-    sharded = True
-    peers: Peers
+class Sharded(Distributed):
+    why_not_whole = "Under FSDP2 it cannot run on the whole batch. Use DDP"
 
     def __init__(self, model: nn.Module) -> None:
         if not hasattr(FSDPModule, "reset_iter_state"):
@@ -54,7 +59,7 @@ class Sharded(Ranks):
         self.reset()
         shards = [p.sharded_param for group in self._groups for p in group.fsdp_params]
         require_shared(list(model.parameters()), shards)
-        super().__init__(model, Peers())
+        super().__init__(model)
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
@@ -66,9 +71,52 @@ class Sharded(Ranks):
                 stack.enter_context(self._voting(group, index))
             yield
 
-    def agree_on(self, plan: Split) -> Split:
-        parts, recompute = self.peers.vote(*plan)
+    def alone(self, work: Any) -> None:
+        return None
+
+    def roll_call(self, batches: int | None, trains: bool) -> bool:
+        return super().roll_call(batches, trains=False)  # It votes too often to gain by skipping.
+
+    def next_batch(
+        self, batch: Batch | None, read: Callable[[Any], Batch]
+    ) -> tuple[bool, Batch | None]:
+        """Lends the ranks without data a sample, to run with a weight of zero."""
+        some_have, some_lack = self.vote(batch is not None, batch is None)
+        if some_have and some_lack:
+            offer = []
+            if batch is not None:
+                offer = [on_host(batch.take(batch.cut(1 if batch.refusal else batch.samples)[0]))]
+            offers = self.gather(offer)
+            if batch is None:
+                batch = read(next(filter(None, offers))[0])
+                batch.borrowed = True
+        return bool(some_have), batch
+
+    def agree_on(self, split: Split) -> Split:
+        parts, recompute = self.vote(*split)
         return Split(parts, bool(recompute))
+
+    def padded(self, plan: Plan) -> Plan:
+        return plan._replace(idle=plan.split.parts - len(plan.rows))
+
+    def common(self, guess: Number) -> Number:
+        return max(self.gather(float(guess)))
+
+    def samples_to_check(
+        self, batch: Batch | None, size: int, reader: BatchReader
+    ) -> tuple[Batch | None, int]:
+        """The same on all ranks."""
+        offers = gather_offers(self, batch, size)
+        if not (chosen := first_few(offers, reader)):
+            return None, 0
+        batch = join_batches(reader, chosen) or max(chosen, key=lambda other: other.samples)
+        return batch, min(offer.size for offer in offers if offer)
+
+    def is_retry(self, failure: Failure) -> bool:
+        return failure.out_of_memory
+
+    def prepare_to_save(self) -> None:
+        self.memory.leave_room(always=True)  # Shards are saved through collectives of other kinds.
 
     def reset(self) -> None:
         if self._root._get_fsdp_state()._is_root:  # None until the first forward pass.
@@ -85,11 +133,10 @@ class Sharded(Ranks):
         require_shared(
             [p for p in parameters if p.grad is not None and not isinstance(p, DTensor)], []
         )
-        self.peers.vote()  # Clipping communicates, so no rank may go on alone.
 
     @contextlib.contextmanager
     def _voting(self, group: Any, index: int) -> Iterator[None]:
-        gather = _Voted(group._all_gather_comm, self, index + 2)
+        gather = _Voted(group._all_gather_comm, self, index + 3)
         scatter = _Voted(group._reduce_scatter_comm, self, 0)
 
         def post_backward(*args: Any) -> None:

@@ -8,18 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.batch import Batch, BatchReader
 from autoaccum.batch.containers import map_leaves
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import bytes_of, uncounted
-from autoaccum.model.tracked import TrackedModel
 from autoaccum.planning.policy import Split
-from autoaccum.rollback.snapshot import RNGState
+from autoaccum.rollback.rng import RNGState
 
 MOST_BYTES = 2**30
 
 _IMMUTABLE = (str, bytes, int, float, np.generic, type(None))
-_PER_BATCH = 2**15  # Mostly its random state.
+_PER_BATCH = 2**15  # Mostly its RNG state.
 
 
 class _Parked:
@@ -40,14 +39,14 @@ class Entry:
     data: Any
     is_absent: bool  # Only other ranks had a batch.
     borrowed: bool
-    # With the same split and random state, it draws the same dropout and fits as it did.
-    plan: Split
-    random: RNGState
+    # With the same split and RNG state, it draws the same dropout and fits as it did.
+    split: Split
+    rng: RNGState
 
-    def batch(self, space: TrackedModel) -> Batch | None:
+    def batch(self, reader: BatchReader) -> Batch | None:
         if self.is_absent:
             return None
-        batch = space.batch(outlasting_oom(lambda: map_leaves(_restored, self.data)))
+        batch = reader.read(outlasting_oom(lambda: map_leaves(_restored, self.data)))
         batch.borrowed = self.borrowed
         return batch
 
@@ -69,9 +68,9 @@ class Backlog:
         self._latest = data, batch is None, batch is not None and batch.borrowed
         return True
 
-    def keep(self, plan: Split, random: RNGState) -> None:
+    def commit(self, split: Split, rng: RNGState) -> None:
         """The batch that was copied last has run."""
-        self.entries.append(Entry(*self._latest, plan, random))
+        self.entries.append(Entry(*self._latest, split, rng))
 
 
 def _bytes_to_keep(leaf: Any) -> float:

@@ -1,4 +1,4 @@
-"""Runs any function over a batch in pieces, without gradients."""
+"""Runs any function over a batch in parts, without gradients."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.batch import MicroBatch
 from autoaccum.batch.containers import on_host
 from autoaccum.batch.outputs import Outputs
-from autoaccum.model.tracked import MicroBatch, TrackedModel
-from autoaccum.planning.planner import Planner
-from autoaccum.planning.policy import Split
-from autoaccum.step.retry import Job
+from autoaccum.model.micro_batches import MicroBatches
+from autoaccum.model.tracked import TrackedModel
+from autoaccum.step.transaction import Result
 
 Function = Callable[[Any, Any], Any]
 
@@ -27,30 +26,20 @@ def default_prediction(model: nn.Module, batch: Any) -> Any:
     return output
 
 
-class Inference(Job):
-    def __init__(self, space: TrackedModel, planner: Planner, function: Function) -> None:
-        super().__init__(space, planner)
-        self._function = function
-        self._outputs = Outputs()
+class Predict:
+    def __init__(self, model: TrackedModel, function: Function, outputs: Outputs) -> None:
+        self._model, self._function, self._outputs = model, function, outputs
 
-    def run(self, batch: Batch | None, plan: Split) -> None:
-        for piece in self.space.pieces(batch, plan, ahead=self.ahead):
-            output = on_host(self._predict(piece))
-            if piece.real:
-                self._outputs.add(output, piece.samples)
+    def probe(self, micro_batch: MicroBatch) -> None:
+        self._predict(micro_batch)
 
-    def rehearse(self, piece: MicroBatch) -> None:
-        self._predict(piece)
+    def run(self, micro_batches: MicroBatches) -> Result:
+        for micro_batch in micro_batches:
+            output = on_host(self._predict(micro_batch))
+            if micro_batch.real:
+                self._outputs.add(output, micro_batch.samples)
+        return Result()
 
-    def keep(self) -> None:
-        self._outputs.keep()
-
-    def discard(self) -> None:
-        self._outputs.discard()
-
-    def finish(self) -> Any:
-        return self._outputs.joined()
-
-    def _predict(self, piece: MicroBatch) -> Any:
-        with torch.no_grad(), self.space.autocast():
-            return self._function(self.space.model, piece.data)
+    def _predict(self, micro_batch: MicroBatch) -> Any:
+        with torch.no_grad(), self._model.autocast():
+            return self._function(self._model.module, micro_batch.data)

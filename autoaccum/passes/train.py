@@ -1,140 +1,160 @@
 """Training on one batch, which can be read again."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.batch import Batch, MicroBatch
+from autoaccum.batch.outputs import Outputs
+from autoaccum.checks.way import Way
 from autoaccum.counts import Number, ratio, times
 from autoaccum.loss import terms
-from autoaccum.loss.terms import Key
+from autoaccum.loss.terms import Key, Returned, Term
 from autoaccum.loss.totals import Totals
 from autoaccum.loss.unsplit import GuardedLoss
-from autoaccum.model.tracked import MicroBatch
-from autoaccum.planning.policy import Split
-from autoaccum.step.backward import Training
-from autoaccum.step.search import Replan
+from autoaccum.memory.oom import outlasting_oom
+from autoaccum.model.micro_batches import MicroBatches
+from autoaccum.parallel.strategy import Strategy
+from autoaccum.planning.plan import Replan, Weighting
+from autoaccum.step.backward import Backward
+from autoaccum.step.transaction import Result
+
+Guess = tuple[Key, Number]  # Of the divisor of a term, by which all gradients have been divided.
 
 
-class OneBatch(Training):
-    """One pass if one weight per micro-batch suits all terms; otherwise the counts come first."""
+class Train:
+    def __init__(self, way: Way, backward: Backward, outputs: Outputs, strategy: Strategy) -> None:
+        self._way, self._objective, self._backward = way, way.objective, backward
+        self._outputs, self._strategy = outputs, strategy
 
-    _whole_loss: Tensor | None = None
-
-    def final_loss(self) -> Number:
-        return super().final_loss() if self._whole_loss is None else self._whole_loss
-
-    def rehearse(self, piece: MicroBatch) -> None:
-        objective = self.objective
+    def probe(self, micro_batch: MicroBatch) -> None:
+        objective = self._objective
         with objective.scalars.recording() as values:
-            loss = objective.call(piece)[0]
+            loss = objective.call(micro_batch)[0]
         if isinstance(loss, Tensor):  # Learning this later could compile the model twice.
-            objective.scalars.learn(GuardedLoss(loss, piece.samples, objective.rule, values))
-        self.push([(root, 1.0) for root in self.explore(loss)])
+            objective.scalars.learn(GuardedLoss(loss, micro_batch.samples, objective.rule, values))
+        self._backward.run([(root, 1.0) for root in self._backward.explore(loss)])
 
-    def run(self, batch: Batch | None, plan: Split) -> None:
-        objective, size = self.objective, self.space.peers.size
-        self._whole_loss = None
-        if not self._is_split:
-            self._run_unsplit(next(self.space.pieces(batch, plan)))
-            return
-        if self.runs_whole:
-            self._run_whole(batch, plan)
-            return
-        counted = self._count(batch, plan) if objective.counts_first else None
-        if counted and not counted.is_proportional():
-            for piece in self.space.pieces(batch, plan, ahead=self.ahead):
-                self._push_counted(piece, counted)
-            self.gradients.scale(size)  # The ranks' gradients are averaged.
-            self.pending = counted
-            return
-        ledger = objective.ledger()
-        self._guess: tuple[Key, Number] | None = None
-        for piece in self.space.pieces(batch, plan, ahead=self.ahead):
-            assert batch is not None
-            self._push_weighted(piece, batch, ledger)
-        self.pending = self.over_ranks(ledger)
-        objective.counts_first = not self.pending.is_proportional()
-        if objective.counts_first and not counted:
-            raise Replan
-        if objective.counts_first:
-            self.pending.doubt = "its counts change from one run of a micro-batch to the next"
-            self.vetting.review(self.pending)
-        if self._guess:
-            key, guess = self._guess
-            self.gradients.scale(ratio(times(guess, size), self.pending.divisor(key)))
+    def run(self, micro_batches: MicroBatches) -> Result:
+        match micro_batches.plan.weighting:
+            case Weighting.NONE:
+                return self._unsplit(next(iter(micro_batches)))
+            case Weighting.WHOLE_LOSS:
+                return self._whole_loss(micro_batches)
+            case Weighting.COUNTS_FIRST:
+                return self._counts_first(micro_batches)
+            case _:
+                return self._one_pass(micro_batches, was_counted=False)
 
-    def _run_whole(self, batch: Batch | None, plan: Split) -> None:
-        with self.whole.running(batch, plan, self.backward_pass) as piece:
-            if piece:
-                self._run_unsplit(piece, self.whole.weight)
-        loss = self.pending.loss() if self._whole_loss is None else self._whole_loss
-        self._whole_loss = None
-        self.close_whole(loss if piece else None, plan, self.pending.differentiable)
-
-    def _run_unsplit(self, piece: MicroBatch, weight: float = 1.0) -> None:
-        objective = self.objective
+    def _unsplit(self, batch: MicroBatch, weight: float = 1.0) -> Result:
+        objective, backward, totals = self._objective, self._backward, Totals()
         with objective.scalars.recording() as values:
-            loss, outputs = objective.call(piece)
-        roots = self.explore(loss)
-        if self.runs_whole:
-            self.whole.require_no_leaks(loss)
-            self.deliver(self.whole.own(outputs), MicroBatch(None, self.whole.samples))
-        else:
-            self.deliver(outputs, piece)
-        self.pending = ledger = objective.ledger()
+            loss, outputs = objective.call(batch)
+        roots, samples = backward.explore(loss), batch.samples
+        if self._way.runs_whole:
+            whole = self._way.whole
+            whole.require_no_leaks(loss)
+            outputs, samples = whole.own(outputs), whole.samples
+        if outputs is not None:
+            self._outputs.add(outputs, samples)
         if not isinstance(loss, Tensor):
-            found = terms.read(loss, piece.samples, objective.rule, {})
-            ledger.add(found, piece.samples)
-            self.push_terms(found, lambda key: ratio(weight, ledger.divisor(key)))
-            return
-        guarded = GuardedLoss(loss, piece.samples, objective.rule, values)
+            found = terms.read(loss, batch.samples, objective.rule, {})
+            totals.add(found, batch.samples)
+            backward.run_terms(found, lambda key: ratio(weight, totals.divisor(key)))
+            return Result(totals, is_joined=True)
+        guarded = GuardedLoss(loss, batch.samples, objective.rule, values)
         if objective.scalars.learn(guarded) and guarded.any_empty():  # The host waits, this once.
-            raise Replan
-        self._whole_loss = guarded.value()
-        ledger.samples, ledger.differentiable = piece.samples, bool(roots)
-        self.push([(root, weight) for root in roots])
+            raise Replan("an empty term hides the values of the others")
+        value = guarded.value()
+        totals.samples, totals.differentiable = batch.samples, bool(roots)
+        backward.run([(root, weight) for root in roots])
+        return Result(totals, is_joined=True, loss=value)
 
-    def _push_weighted(self, piece: MicroBatch, batch: Batch, ledger: Totals) -> None:
-        loss, outputs = self.objective.call(piece)
-        roots = self.explore(loss)
-        self.deliver(outputs, piece)
-        found = terms.read(loss, piece.samples, self.objective.rule, {})
+    def _whole_loss(self, micro_batches: MicroBatches) -> Result:
+        whole, own, loss = self._way.whole, Result(), None
+        with whole.running(micro_batches, self._backward.around) as batch:
+            if batch:
+                own = self._unsplit(batch, whole.weight)
+        if batch:
+            loss = own.totals.loss() if own.loss is None else own.loss
+        return Result(whole.totals(loss, micro_batches.plan, own.totals.differentiable))
+
+    def _one_pass(self, micro_batches: MicroBatches, was_counted: bool) -> Result:
+        """Right if one weight for each micro-batch suits all of its terms."""
+        totals, guess = Totals(), None
+        for micro_batch in micro_batches:
+            assert micro_batches.batch is not None
+            guess = self._add_weighted(micro_batch, micro_batches.batch, totals, guess)
+        return Result(totals, settle=partial(self._settle, guess, was_counted))
+
+    def _add_weighted(
+        self, micro_batch: MicroBatch, batch: Batch, totals: Totals, earlier: Guess | None
+    ) -> Guess:
+        backward = self._backward
+        loss, roots, found = self._forward(micro_batch)
         lead = found[0]
-        self._guess = self._guess or (lead.key, self.guess_divisor(lead, piece, batch))
-        guess = self._guess[1]
-        if piece.real:
-            ledger.add(found, piece.samples)
+        key, guess = earlier or (lead.key, backward.guess_divisor(lead, micro_batch, batch))
+        if micro_batch.real:
+            totals.add(found, micro_batch.samples)
         unusual = isinstance(lead.count, Tensor) or not lead.count
-        if not piece.real or (len(found) == 1 and lead.divided and unusual):
+        if not micro_batch.real or (len(found) == 1 and lead.divided and unusual):
             # Starting below the user's division keeps a 0/0 out of the gradients.
-            self.push_terms(found, lambda _: piece.real / guess)
+            backward.run_terms(found, lambda _: micro_batch.real / guess)
         elif isinstance(loss, Tensor):
             weight = 1.0 if lead.count is None else lead.count / guess
-            self.push([(root, weight) for root in roots])
+            backward.run([(root, weight) for root in roots])
         else:
             counts: dict[Key, Any] = {term.key: term.count for term in found}
-            self.push_terms(
+            backward.run_terms(
                 found,
                 lambda k: (1.0 if k == lead.key else ratio(counts[lead.key], counts[k])) / guess,
             )
+        return key, guess
 
-    def _count(self, batch: Batch | None, plan: Split) -> Totals:
-        before, ledger = self.space.snapshot(), self.objective.ledger()
-        self.objective.expect_several_terms()
-        with self.objective.without_activations():
-            for piece in self.space.pieces(batch, plan, duplicate=True):
-                loss, found, _ = self.objective.valued_terms(piece)
-                self.explore(loss)
-                if piece.real:
-                    ledger.add(found, piece.samples)
-        self.space.ranks.reset()
+    def _settle(self, guess: Guess | None, was_counted: bool, totals: Totals) -> None:
+        self._objective.counts_first = not totals.is_proportional()
+        if self._objective.counts_first:
+            if not was_counted:
+                raise Replan("the terms of the loss need different weights")
+            totals.doubt = "its counts change from one run of a micro-batch to the next"
+            self._way.review(totals)
+        if guess:
+            (key, divisor), ranks = guess, self._strategy.size  # Their gradients are averaged.
+            factor = outlasting_oom(lambda: ratio(times(divisor, ranks), totals.divisor(key)))
+            self._backward.gradients.scale(factor)
+
+    def _counts_first(self, micro_batches: MicroBatches) -> Result:
+        totals = self._count(micro_batches)
+        if totals.is_proportional():
+            return self._one_pass(micro_batches, was_counted=True)
+        for micro_batch in micro_batches:
+            self._add_counted(micro_batch, totals)
+        self._backward.gradients.scale(self._strategy.size)
+        return Result(totals, is_joined=True)
+
+    def _count(self, micro_batches: MicroBatches) -> Totals:
+        objective, totals = self._objective, Totals()
+        before = objective.model.snapshot()
+        objective.expect_several_terms()
+        with objective.without_activations():
+            for micro_batch in micro_batches.each(duplicate=True):
+                loss, found, _ = objective.valued_terms(micro_batch)
+                self._backward.explore(loss)
+                if micro_batch.real:
+                    totals.add(found, micro_batch.samples)
+        self._strategy.reset()
         before.restore()
-        return self.over_ranks(ledger)
+        return self._way.join(totals)
 
-    def _push_counted(self, piece: MicroBatch, counted: Totals) -> None:
-        loss, outputs = self.objective.call(piece)
-        self.explore(loss)
-        self.deliver(outputs, piece)
-        found = terms.read(loss, piece.samples, self.objective.rule, {})
-        self.push_terms(found, lambda key: ratio(float(piece.real), counted.divisor(key)))
+    def _add_counted(self, micro_batch: MicroBatch, totals: Totals) -> None:
+        _loss, _, found = self._forward(micro_batch)
+        weight = float(micro_batch.real)
+        self._backward.run_terms(found, lambda key: ratio(weight, totals.divisor(key)))
+
+    def _forward(self, micro_batch: MicroBatch) -> tuple[Returned, list[Tensor], list[Term]]:
+        loss, outputs = self._objective.call(micro_batch)
+        roots = self._backward.explore(loss)
+        if outputs is not None and micro_batch.real:
+            self._outputs.add(outputs, micro_batch.samples)
+        return loss, roots, terms.read(loss, micro_batch.samples, self._objective.rule, {})

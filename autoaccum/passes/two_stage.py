@@ -1,4 +1,4 @@
-"""Losses that couple samples: encode in pieces, take the loss once, then replay the pieces."""
+"""Losses that couple samples: encode in parts, take the loss once, then replay the parts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,17 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.batch import MicroBatch
 from autoaccum.batch.containers import detached, joined, map_tensors, moved, on_host, tensors_in
-from autoaccum.checks.way import Scoring
+from autoaccum.batch.outputs import Outputs
 from autoaccum.counts import as_number
 from autoaccum.internals import engine
 from autoaccum.loss import terms
-from autoaccum.model.tracked import MicroBatch
-from autoaccum.passes.evaluate import Evaluation
-from autoaccum.planning.policy import Split
-from autoaccum.rollback.snapshot import RNGState, Snapshot
-from autoaccum.step.backward import Training
+from autoaccum.loss.objective import Objective
+from autoaccum.loss.totals import Totals
+from autoaccum.model.micro_batches import MicroBatches
+from autoaccum.parallel.strategy import Strategy
+from autoaccum.planning.plan import Weighting
+from autoaccum.rollback.rng import RNGState
+from autoaccum.step.backward import Backward
+from autoaccum.step.transaction import Result
+
+Encoded = list[tuple[Any, int]]  # Of each micro-batch, with its number of samples.
 
 
 @dataclass(frozen=True)
@@ -42,128 +47,129 @@ def _cut_loose(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-class _Stages(Scoring):
+class _Stages:
     """The first two stages, which training and evaluation share."""
 
-    def prepare(self, batch: Batch | None, plan: Split, before: Snapshot) -> None:
-        """There is nothing to find out about this loss."""
+    def __init__(self, objective: Objective, strategy: Strategy) -> None:
+        self._objective, self._model, self._strategy = objective, objective.model, strategy
+        self._stages: Any = objective.compute_loss
 
-    def encode(self, piece: MicroBatch) -> Any:
-        stages: Any = self.objective.compute_loss
-        with self.space.autocast():
-            return stages.encode(self.space.model, piece.data)
+    def encode(self, micro_batch: MicroBatch) -> Any:
+        with self._model.autocast():
+            return self._stages.encode(self._model.module, micro_batch.data)
 
-    def encode_all(
-        self, batch: Batch | None, plan: Split
-    ) -> tuple[list[tuple[Any, int]], slice, list[RNGState]]:
-        """Every rank's encoded pieces, which of them are ours, and where chance stood for ours."""
-        own, chances = [], []
-        for piece in self.space.pieces(batch, plan, duplicate=True):
-            chances.append(RNGState(self.space.devices))
+    def encode_all(self, micro_batches: MicroBatches) -> tuple[Encoded, slice, list[RNGState]]:
+        """Every rank's encoded parts, which of them are ours, and the RNG state before ours."""
+        objective, strategy, own, states = self._objective, self._strategy, [], []
+        for micro_batch in micro_batches.each(duplicate=True):
+            states.append(RNGState(self._model.devices))
             # A graph shows which outputs need a gradient, and which are only passed on.
-            with self.objective.without_activations() if self.trains else torch.no_grad():
-                own.append((map_tensors(_cut_loose, self.encode(piece)), piece.samples))
+            with objective.without_activations() if objective.trains else torch.no_grad():
+                own.append((map_tensors(_cut_loose, self.encode(micro_batch)), micro_batch.samples))
         torch.clear_autocast_cache()
-        peers = self.space.peers
-        if peers.size == 1:
-            return own, slice(0, len(own)), chances
-        shares = peers.gather(on_host(own))
-        start = sum(map(len, shares[: peers.rank]))
-        shares[peers.rank] = own
-        pieces = moved([piece for share in shares for piece in share], self.space.device)
-        return pieces, slice(start, start + len(own)), chances
+        if strategy.size == 1:
+            return own, slice(0, len(own)), states
+        shares = strategy.gather(on_host(own))
+        start = sum(map(len, shares[: strategy.rank]))
+        shares[strategy.rank] = own
+        parts = moved([part for share in shares for part in share], self._model.device)
+        return parts, slice(start, start + len(own)), states
 
-    def score(self, pieces: list[tuple[Any, int]]) -> tuple[Tensor, Any]:
-        stages: Any = self.objective.compute_loss
-        encoded, sizes = zip(*pieces, strict=True)
-        shapes = {tuple(tensor.shape[1:] for tensor in tensors_in(piece)) for piece in encoded}
-        if len(shapes) > 1 or any(t.ndim == 0 for piece in encoded for t in tensors_in(piece)):
+    def score(self, parts: Encoded) -> tuple[Tensor, Result]:
+        encoded, sizes = zip(*parts, strict=True)
+        shapes = {tuple(tensor.shape[1:] for tensor in tensors_in(part)) for part in encoded}
+        if len(shapes) > 1 or any(t.ndim == 0 for part in encoded for t in tensors_in(part)):
             raise ValueError(
                 "`TwoStage.encode` must give tensors with a row per sample, whose other dimensions "
                 "are the same for every micro-batch. Pool or pad them."
             )
-        self.space.running = sum(sizes)
-        with self.space.autocast():
-            loss, outputs = terms.unpack(stages.loss(self.space.model, joined(encoded, None)))
+        self._model.running = samples = sum(sizes)
+        with self._model.autocast():
+            returned = self._stages.loss(self._model.module, joined(encoded, None))
+            loss, outputs = terms.unpack(returned)
         if not isinstance(loss, Tensor):
             raise TypeError("`TwoStage.loss` sees the whole batch: return a tensor, not a `Loss`.")
-        self.objective.dtype, samples = loss.dtype, sum(sizes)
-        self.pending = self.objective.ledger()
+        self._objective.dtype, totals = loss.dtype, Totals()
         roots: Any = [(loss, 1.0)] * loss.requires_grad
         term = terms.Term(terms.WHOLE, as_number(loss) * samples, float(samples), roots)
-        self.pending.add([term], samples)
-        self.pending.pieces = len(pieces)
-        return loss, None if outputs is None else detached(outputs)
+        totals.add([term], samples)
+        totals.parts = len(parts)
+        return loss, Result(totals, is_joined=True, outputs=detached(outputs))
 
 
-class TwoStageTraining(_Stages, Training):
-    _whole_outputs: Any = None
+class TrainInStages:
+    def __init__(self, objective: Objective, backward: Backward, strategy: Strategy) -> None:
+        self._stages, self._model = _Stages(objective, strategy), objective.model
+        self._backward, self._ranks = backward, strategy.size
 
-    def run(self, batch: Batch | None, plan: Split) -> None:
-        space, size = self.space, self.space.peers.size
-        if plan.parts == 1 and size == 1:
-            return self._run_whole(next(space.pieces(batch, plan)))
-        before = space.snapshot()
-        pieces, own, chances = self.encode_all(batch, plan)
-        leaves = [list(tensors_in(encoded)) for encoded, _ in pieces[own]]
+    def probe(self, micro_batch: MicroBatch) -> None:
+        self._through_encoder(self._stages.encode(micro_batch), None)
+
+    def run(self, micro_batches: MicroBatches) -> Result:
+        stages = self._stages
+        if micro_batches.plan.weighting is Weighting.NONE:
+            batch = next(iter(micro_batches))
+            return self._through_loss(*stages.score([(stages.encode(batch), batch.samples)]))
+        before = self._model.snapshot()
+        parts, own, states = stages.encode_all(micro_batches)
+        leaves = [list(tensors_in(encoded)) for encoded, _ in parts[own]]
         # Every rank takes the whole loss, so the mean over ranks is right for the loss's own
         # parameters. The encoder's gradient is a sum over ranks instead.
-        self._push_loss(*self.score(pieces))
-        grads = [
-            [leaf.grad if leaf.grad is None else leaf.grad * size for leaf in g] for g in leaves
-        ]
-        self.gradients.disown(leaf for group in leaves for leaf in group)
-        del pieces, leaves
-        after = space.snapshot()
+        result = self._through_loss(*stages.score(parts))
+        grads = [[t.grad if t.grad is None else t.grad * self._ranks for t in g] for g in leaves]
+        self._backward.gradients.disown(leaf for group in leaves for leaf in group)
+        del parts, leaves
+        after = self._model.snapshot()
         before.restore()
-        for piece, chance, gradient in zip(space.pieces(batch, plan), chances, grads, strict=True):
-            chance.restore()
-            self._push_encoded(self.encode(piece), gradient)
+        for micro_batch, state, gradient in zip(micro_batches.each(), states, grads, strict=True):
+            state.restore()
+            self._through_encoder(stages.encode(micro_batch), gradient)
         after.restore()
-        return None
+        return result
 
-    def rehearse(self, piece: MicroBatch) -> None:
-        self._push_encoded(self.encode(piece), None)
-
-    def _run_whole(self, piece: MicroBatch) -> None:
-        self._push_loss(*self.score([(self.encode(piece), piece.samples)]))
-
-    def _push_loss(self, loss: Tensor, outputs: Any) -> None:
-        self._whole_outputs = outputs
+    def _through_loss(self, loss: Tensor, result: Result) -> Result:
         if loss.requires_grad:
-            self.gradients.adopt(engine.leaves_of(loss))
-            self.push([(loss, 1.0)])
+            self._backward.gradients.adopt(engine.leaves_of(loss))
+            self._backward.run([(loss, 1.0)])
+        return result
 
-    def _push_encoded(self, encoded: Any, grads: list[Any] | None) -> None:
+    def _through_encoder(self, encoded: Any, grads: list[Any] | None) -> None:
         tensors = list(tensors_in(encoded))
         grads = grads or [torch.ones_like(tensor) for tensor in tensors]
         pairs = [
             (t, g) for t, g in zip(tensors, grads, strict=True) if t.requires_grad and g is not None
         ]
         for tensor, _ in pairs:
-            self.gradients.adopt(engine.leaves_of(tensor))
+            self._backward.gradients.adopt(engine.leaves_of(tensor))
         if pairs:
             roots, seeds = zip(*pairs, strict=True)
-            with self.backward_pass(list(roots)):
+            with self._backward.around(list(roots)):
                 torch.autograd.backward(roots, seeds)
 
-    def finish(self) -> Any:
-        super().finish()
-        return self._whole_outputs
 
-
-class TwoStageEvaluation(_Stages, Evaluation):
+class EvaluateInStages:
     """The mean of the batches' losses, weighted by their samples."""
 
-    def run(self, batch: Batch | None, plan: Split) -> None:
-        pieces, own, _ = self.encode_all(batch, plan)
-        with torch.no_grad():
-            _, outputs = self.score(pieces)
-        if outputs is None:
-            self.collect(batch, pieces[own])
-        elif self.space.peers.rank == 0:  # Every rank has the same ones.
-            self.collect(batch, [(outputs, self.pending.samples)])
+    def __init__(self, objective: Objective, outputs: Outputs | None, strategy: Strategy) -> None:
+        self._stages, self._outputs, self._rank = (
+            _Stages(objective, strategy),
+            outputs,
+            strategy.rank,
+        )
 
-    def rehearse(self, piece: MicroBatch) -> None:
+    def probe(self, micro_batch: MicroBatch) -> None:
         with torch.no_grad():
-            self.encode(piece)
+            self._stages.encode(micro_batch)
+
+    def run(self, micro_batches: MicroBatches) -> Result:
+        parts, own, _ = self._stages.encode_all(micro_batches)
+        with torch.no_grad():
+            result = self._stages.score(parts)[1]
+        if result.outputs is None:
+            collected = parts[own]
+        else:  # Every rank has the same ones.
+            collected = [(result.outputs, result.totals.samples)] * (self._rank == 0)
+        if self._outputs is not None:
+            for outputs, samples in collected:
+                self._outputs.add(on_host(outputs), samples)
+        return result._replace(outputs=None)

@@ -23,9 +23,9 @@ class Reading(NamedTuple):
     thrashing: bool = False
 
 
-def _class_of(shape: Shape, plan: Split) -> tuple[int, bool, bool]:
-    size = round(_CLASSES_PER_DOUBLING * math.log2(load_of(shape, plan.parts)))
-    return size, plan.parts > 1, plan.recompute
+def _class_of(shape: Shape, split: Split) -> tuple[int, bool, bool]:
+    size = round(_CLASSES_PER_DOUBLING * math.log2(load_of(shape, split.parts)))
+    return size, split.parts > 1, split.recompute
 
 
 class Gauge:
@@ -41,9 +41,9 @@ class Gauge:
         """Comes before a batch's probe and attempts."""
         self._start = self._memory.usage()
 
-    def attempt(self, shape: Shape, plan: Split) -> None:
+    def attempt(self, shape: Shape, split: Split) -> None:
         self._highest = self._passes_to_sample = 0
-        if self._start.allocated is not None and self.expected_rise(shape, plan) is None:
+        if self._start.allocated is not None and self.expected_rise(shape, split) is None:
             self._passes_to_sample = _SAMPLED_PASSES
 
     def wants_samples(self) -> bool:
@@ -57,12 +57,12 @@ class Gauge:
     def stop(self) -> None:
         self._end, self._passes_to_sample = self._memory.usage(), 0
 
-    def expected_rise(self, shape: Shape, plan: Split) -> float | None:
-        rate = self._rise_per_load.get(_class_of(shape, plan))
-        return None if rate is None else rate * load_of(shape, plan.parts)
+    def expected_rise(self, shape: Shape, split: Split) -> float | None:
+        rate = self._rise_per_load.get(_class_of(shape, split))
+        return None if rate is None else rate * load_of(shape, split.parts)
 
     def finish(
-        self, shape: Shape, plan: Split, retried: bool, guess: Guess | None = None
+        self, shape: Shape, split: Split, retried: bool, guess: Guess | None = None
     ) -> Reading:
         """`guess` gives the probe's idea of the rise, for work that has no backward pass."""
         start, end = self._start, self._end
@@ -72,9 +72,9 @@ class Gauge:
             return Reading(self._memory.peak, None, thrashing)
         exact = end.peak > start.peak
         if highest := end.peak if exact and not retried else self._highest:
-            rate = (highest - start.allocated) / load_of(shape, plan.parts)
-            self._rise_per_load[_class_of(shape, plan)] = rate
-        rise = self.expected_rise(shape, plan) or (guess(shape, plan) if guess else None)
+            rate = (highest - start.allocated) / load_of(shape, split.parts)
+            self._rise_per_load[_class_of(shape, split)] = rate
+        rise = self.expected_rise(shape, split) or (guess(shape, split) if guess else None)
         peak = end.peak if exact or not rise else min(end.peak, round(start.allocated + rise))
         return Reading(peak, rise, thrashing)
 

@@ -24,6 +24,10 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def is_known(optimizer: Optimizer) -> bool:
     return isinstance(unwrapped(optimizer), tuple(_STATE_COPIES))
 

@@ -56,7 +56,7 @@ class Policy:
     best: float = 0.0  # The load that fitted before the shortage.
     recompute_from: float = math.inf  # The size from which one unit needs recomputation.
 
-    def plan(self, shape: Shape, fewest: int = 1) -> Split:
+    def split(self, shape: Shape, fewest: int = 1) -> Split:
         """The split to try first, of at least `fewest` parts."""
         if self.bad == math.inf:
             return Split(fewest)
@@ -73,14 +73,14 @@ class Policy:
             tries += [parts - 1, ceil_div(shape.units, ceil_div(shape.units, parts) + 1)]
         return Split(max(min(tries), fewest))
 
-    def fitted(self, shape: Shape, plan: Split) -> None:
+    def fitted(self, shape: Shape, split: Split) -> None:
         """Learns from a step that ran at the first attempt."""
         self.wait -= 1
-        if plan.recompute:
+        if split.recompute:
             return
         if shape.size >= self.recompute_from:
             self.recompute_from = math.inf
-        self.good = max(self.good, load_of(shape, plan.parts))
+        self.good = max(self.good, load_of(shape, split.parts))
         self.relieved = self.good >= self.bad
 
     def retried(self, shape: Shape, failed: Split, fitted: Split) -> None:
@@ -94,8 +94,8 @@ class Policy:
             self.best, self.good = max(self.best, self.good), 0.0
         self.good, self.bad, self.relieved = max(self.good, good), bad, False
 
-    def thrashed(self, shape: Shape, plan: Split) -> None:
+    def thrashed(self, shape: Shape, split: Split) -> None:
         """Learns from a step that finished, but only because the allocator kept flushing."""
-        largest = ceil_div(shape.units, plan.parts)
+        largest = ceil_div(shape.units, split.parts)
         if largest > 1:
-            self.retried(shape, plan, Split(ceil_div(shape.units, largest * 3 // 4)))
+            self.retried(shape, split, Split(ceil_div(shape.units, largest * 3 // 4)))

@@ -1,11 +1,8 @@
 """What the user can say about the split."""
 
 from dataclasses import dataclass
-from typing import TypeGuard
 
-
-def is_count(value: object) -> TypeGuard[int]:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= 1
+from autoaccum.arguments import is_count
 
 
 @dataclass(frozen=True)

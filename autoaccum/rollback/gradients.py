@@ -104,7 +104,7 @@ class Gradients:
             if sums.additions >= FOLD_EVERY:
                 sums.fold(self.held[term])
 
-    def keep_batch(self) -> None:
+    def commit_batch(self) -> None:
         """Puts the current batch's gradients where a later retry cannot touch them."""
         self.select(None)
         while self._open:
@@ -115,7 +115,7 @@ class Gradients:
             self._sums_in(self._held_sums, term).additions += additions
         self._passes.clear()
 
-    def discard_batch(self) -> None:
+    def drop_batch(self) -> None:
         self._placed.clear()
         self._take()
         self._open.clear()
@@ -123,7 +123,7 @@ class Gradients:
         self._passes.clear()
         self._term = None
 
-    def discard_held(self) -> None:
+    def drop_held(self) -> None:
         self.held.clear()
         self._held_sums.clear()
 
@@ -167,8 +167,8 @@ class Gradients:
             self._put(self._earlier)
 
     def roll_back(self) -> None:
-        self.discard_batch()
-        self.discard_held()
+        self.drop_batch()
+        self.drop_held()
         self._put(self._earlier)
 
     def _sums_in(self, table: dict[Hashable, Sums], term: Hashable) -> Sums:

@@ -1,95 +1,13 @@
-"""Saves and restores what a forward pass changes: random state, buffers and attributes."""
+"""Saves and restores what a forward pass changes: RNG state, buffers and attributes."""
 
 import contextlib
-import ctypes
-import pickle
-import random
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from autoaccum.rollback.buffers import Changes, SavedBuffers
-
-
-class _NumpyState:
-    """NumPy takes 50 µs to hand over its state, so it is asked only when that has moved."""
-
-    _MT19937_BYTES = 625 * 4
-
-    def __init__(self) -> None:
-        self._generator: Any = None
-        self._live: Any = None  # A window on the generator's own memory.
-        self._last: tuple[bytes, Any] = (b"", None)
-
-    def read(self) -> Any:
-        generator = np.random.mtrand.get_bit_generator()
-        if generator is not self._generator:
-            if type(generator) is not np.random.MT19937:
-                return np.random.get_state(legacy=False)
-            window = ctypes.c_char * self._MT19937_BYTES
-            self._generator = generator
-            self._live = window.from_address(generator.ctypes.state_address)
-        raw, last = self._live.raw, self._last
-        # A spare normal deviate can be used up without moving the generator.
-        if raw != last[0] or last[1]["has_gauss"]:
-            last = self._last = (raw, np.random.get_state(legacy=False))
-        return last[1]
-
-    def write(self, state: Any) -> None:
-        # A state with a spare deviate is read anew each time, so it is never passed over here.
-        if state is not self._last[1] or self.read() is not state:
-            np.random.set_state(state)
-            self._last = (b"", None)
-
-
-_numpy_state = _NumpyState()
-_WITHOUT_OWN_GENERATOR = (torch.device("cpu"), torch.device("meta"))
-
-
-def _repeatable_state(device: torch.device) -> torch.Tensor:
-    backend = torch.get_device_module(device)
-    state = backend.get_rng_state(device)
-    # cuDNN's RNNs keep their own dropout state, and seed it afresh only after the state is set.
-    backend.set_rng_state(state, device)
-    return state
-
-
-class RNGState:
-    """The global generators of torch, Python and NumPy, and those of `devices`."""
-
-    def __init__(self, devices: Sequence[torch.device] = ()) -> None:
-        self._devices = devices = [d for d in devices if d not in _WITHOUT_OWN_GENERATOR]
-        self.state = {
-            "torch": torch.default_generator.get_state(),
-            "devices": [_repeatable_state(device) for device in devices],
-            "python": random.getstate(),
-            "numpy": _numpy_state.read(),
-        }
-
-    @classmethod
-    def of(cls, state: dict[str, Any], devices: Sequence[torch.device] = ()) -> "RNGState":
-        stored = cls(devices)
-        stored.state = state
-        return stored
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.state["torch"])
-        for device, state in zip(self._devices, self.state["devices"], strict=False):
-            torch.get_device_module(device).set_rng_state(state, device)
-        random.setstate(self.state["python"])
-        _numpy_state.write(self.state["numpy"])
-
-    def has_moved(self) -> bool:
-        before, now = self.state, RNGState(self._devices).state
-        tensors = ([state["torch"], *state["devices"]] for state in (before, now))
-        return (
-            not all(map(torch.equal, *tensors))
-            or before["python"] != now["python"]
-            or pickle.dumps(before["numpy"]) != pickle.dumps(now["numpy"])
-        )
+from autoaccum.rollback.rng import RNGState
 
 
 def modules_of(model: nn.Module) -> list[nn.Module]:
@@ -112,22 +30,22 @@ class Snapshot:
         self, modules: list[nn.Module], devices: Sequence[torch.device], changes: Changes
     ) -> None:
         self._devices = devices
-        self.random = RNGState(devices)
+        self.rng = RNGState(devices)
         self.buffers = SavedBuffers(modules, changes)
 
     def restore(self) -> None:
-        self.random.restore()
+        self.rng.restore()
         self.buffers.restore()
         # Weights that an outer autocast cached without a graph would get no gradient.
         torch.clear_autocast_cache()
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
-        """Inside, the modules work on copies of the saved buffers, with the saved random state."""
-        random_now = RNGState(self._devices)
+        """Inside, the modules work on copies of the saved buffers, with the saved RNG state."""
+        rng_now = RNGState(self._devices)
         try:
-            self.random.restore()
+            self.rng.restore()
             with self.buffers.revisited():
                 yield
         finally:
-            random_now.restore()
+            rng_now.restore()

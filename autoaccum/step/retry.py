@@ -1,178 +1,154 @@
-"""What the retry loop runs: any work that can be done on a batch in pieces, and undone."""
+"""The one retry loop behind training, evaluation and prediction."""
 
-import logging
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from autoaccum.batch.batch import Batch
-from autoaccum.internals.modes import uncompiled
-from autoaccum.memory.oom import recognise
-from autoaccum.memory.tracker import bytes_of
-from autoaccum.model.tracked import MicroBatch, TrackedModel
+from autoaccum.batch.batch import Batch, BatchReader
+from autoaccum.layers.recompute import recomputing
+from autoaccum.memory.oom import outlasting_oom, recognise
+from autoaccum.parallel.strategy import Failure
+from autoaccum.planning.plan import Plan, Replan, Weighting
 from autoaccum.planning.planner import Planner
 from autoaccum.planning.policy import Split
-from autoaccum.planning.probe import Cost, measure
+from autoaccum.reports import StepReport
 from autoaccum.rollback.snapshot import Snapshot
-from autoaccum.step.search import Replan
+from autoaccum.step.probing import probe
+from autoaccum.step.search import Search
+from autoaccum.step.transaction import Pass, Result, Transaction
 
-logger = logging.getLogger("autoaccum")
-
-_CURE = (
-    "This happened in a micro-batch. If the whole batch works, and not all of its fields have a "
-    "row per sample, pass `split_batch=` to say how its samples are laid out."
-)
+_NOTHING = contextlib.nullcontext()
 
 
-class Job:
-    """One call's work. A rank without a batch takes part with None."""
+class Step:
+    """One call. Inside `with transaction`: `run` each batch of `reading`, and then `finish`."""
 
-    trains = False
+    def __init__(self, transaction: Transaction, planner: Planner, reader: BatchReader) -> None:
+        self.transaction, self.planner, self.reader = transaction, planner, reader
+        self._model, self._strategy = transaction.model, transaction.strategy
+        self._most_parts = self._retries = 0
+        self._peak: int | None = None
 
-    def __init__(self, space: TrackedModel, planner: Planner) -> None:
-        self.space, self.planner = space, planner
-        self.ahead = False  # Whether this attempt copies the next micro-batch early.
+    def run(
+        self, work: Pass, batch: Batch | None, least: Split | None = None, exactly: bool = False
+    ) -> tuple[Split, Snapshot]:
+        """Choose a split, try, roll back, double, try again. Gives what it ran at, and from."""
+        transaction, planner, strategy = self.transaction, self.planner, self._strategy
+        self._model.buffer_changes.count_batch()
+        with planner.budget.limited():
+            before = transaction.open(batch)
+            planner.gauge.start()
+            split = least if least and exactly else self._first_split(work, batch, before, least)
+            search = None
+            while True:
+                plan = self._plan(batch, strategy.agree_on(split), before, is_first=not search)
+                attempt = partial(self._attempt, work, batch, plan, is_first=not search)
+                outcome = strategy.attempt(attempt, planner.retries)
+                if not isinstance(outcome, Failure):
+                    break
+                transaction.drop(planner.budget.memory.free if outcome.out_of_memory else None)
+                search = search or Search(transaction, planner, batch)
+                split = search.after(plan.split, outcome)
+            transaction.commit(outcome)
+            self._record(batch, plan, search)
+        return plan.split, before
 
-    def begin(self) -> None:
-        """Comes first, and is undone by `roll_back`."""
+    @contextlib.contextmanager
+    def reading(self, batches: Iterable[Any]) -> Iterator[Iterator[Batch | None]]:
+        """Yields this rank's batches, and then None for as long as another rank has more."""
+        strategy, backward = self._strategy, self.transaction.backward
+        if backward:
+            backward.begin()
+        read = partial(self.reader.read, grouped=bool(backward))
+        with strategy.stepping(), self._model.tracking():
+            yield strategy.in_step(batches, read, self.transaction.is_stream)
+        if not self._most_parts and strategy.size == 1:
+            raise ValueError("There are no batches. Is the loader empty, or an iterator used up?")
 
-    def schedule(self, batches: Iterator[Batch | None]) -> Iterator[Batch | None]:
-        """The batches to run, in order. A job may ask for some of them again."""
-        return batches
+    def finish(self) -> StepReport:
+        """Reduces and commits the gradients. All batches have run."""
+        transaction, strategy = self.transaction, self._strategy
+        way, backward, totals = transaction.way, transaction.backward, transaction.totals
+        assert way is not None
+        with self.planner.budget.limited():
+            if backward and totals.samples:
+                if not totals.differentiable:
+                    raise ValueError(
+                        "The loss has no gradient. Check that some parameter has "
+                        "`requires_grad=True`, and that `compute_loss` uses no `.detach()`, "
+                        "`.item()` or `torch.no_grad()`."
+                    )
+                strategy.reduce(list(backward.gradients.leaves.values()))
+            self._model.buffer_changes.warn_of_losses()
+            loss = outlasting_oom(partial(self._loss, way.objective.dtype))
+            way.tell_user(totals)
+            outputs = transaction.result.outputs
+            if backward:
+                outputs = transaction.outputs.joined() if outputs is None else outputs
+                self.planner.offloads_outputs = transaction.outputs.offloading
+                transaction.outputs.clear()
+                strategy.confirm()  # Clipping may communicate, so no rank may go on alone.
+                backward.gradients.commit()
+        effort = self._most_parts, self._retries, self._peak
+        return StepReport(loss, totals.samples, *effort, outputs, way.runs_whole)
 
-    def run(self, batch: Batch | None, plan: Split) -> None:
-        """One attempt at one batch."""
-        raise NotImplementedError
+    def _first_split(
+        self, work: Pass, batch: Batch | None, before: Snapshot, least: Split | None
+    ) -> Split:
+        transaction, planner = self.transaction, self.planner
+        if transaction.backward:
+            planner.notice_optimizers(transaction.reserve)
+        trials = partial(probe, work, transaction, planner.budget, batch, before) if batch else None
+        split = planner.first_split(batch, transaction.reserve, self._strategy.alone(trials))
+        return max(split, least or split)
 
-    def rehearse(self, piece: MicroBatch) -> None:
-        """Uses the memory that one micro-batch of `run` would."""
-        raise NotImplementedError
+    def _plan(self, batch: Batch | None, split: Split, before: Snapshot, is_first: bool) -> Plan:
+        transaction = self.transaction
+        way, reserve = transaction.way, transaction.reserve if is_first else None
+        weighting = way.choose(batch, split.parts, before) if way else Weighting.NONE
+        return self._strategy.padded(self.planner.plan(batch, split, weighting, reserve))
 
-    def after_trials(self) -> None:
-        """The probe is about to be rolled back."""
-
-    def prepare(self, batch: Batch | None, plan: Split, before: Snapshot) -> None:
-        """Comes before each attempt."""
-
-    def conclude(self, batch: Batch | None, plan: Split) -> None:
-        """Ends an attempt. Whatever `keep` would allocate is made here."""
-
-    def keep(self) -> None:
-        """The attempt succeeded on every rank."""
-
-    def discard(self) -> None:
-        """The attempt failed on some rank."""
-
-    def make_room(self, last_resort: bool) -> str | None:
-        """After an OOM, does what may let the same plan fit, and says what that is."""
-        return None
-
-    def finish(self) -> Any:
-        """All batches are done."""
-
-    def roll_back(self) -> None:
-        """The call is about to raise."""
-
-    def reserve(self, device: torch.device) -> int:
-        """Bytes that will soon be needed beside the micro-batches."""
-        return 0
-
-    def start(self, batch: Batch | None, plan: Split, is_first: bool) -> None:
-        """Begins an attempt."""
-        self.space.running = 0
-        self.ahead = is_first and batch is not None and self._can_copy_ahead(batch, plan)
-        if batch is not None:
-            self.planner.gauge.attempt(batch.shape, plan)
-
-    def try_plan(self, batch: Batch | None, plan: Split, is_first: bool) -> None:
-        changes_batch = self.space.changes_batch
-        if batch and (changes_batch.get(self.planner, True) or not is_first):
-            batch.keep_original(self.space.device)
-        self.start(batch, plan, is_first)
+    def _attempt(self, work: Pass, batch: Batch | None, plan: Plan, is_first: bool) -> Result:
+        model, planner = self._model, self.planner
+        if batch and (planner.changes_batch is not False or not is_first):
+            batch.keep_original(model.device)
+        if plan.shape:
+            planner.gauge.attempt(plan.shape, plan.split)
+        micro_batches = self.transaction.begin_attempt(plan)
         try:
-            with self.space.recomputing(plan):
-                self.run(batch, plan)
+            with recomputing(model.module, model.snapshot) if plan.split.recompute else _NOTHING:
+                result = work.run(micro_batches)
         except Exception as error:
-            # Code such as `x.squeeze()` can fail on a micro-batch and never on the whole batch.
-            in_part = batch is not None and 0 < self.space.running < batch.samples
-            if batch and in_part and not isinstance(error, Replan) and not recognise(error):
-                logger.error(
-                    "%s in a micro-batch of size %d, cut from a batch of %d",
-                    *(type(error).__name__, self.space.running, batch.samples),
-                )
-                _suggest_split_batch(error)
+            if not isinstance(error, Replan) and not recognise(error):
+                micro_batches.explain(error)
             raise
         finally:
-            self.space.outsiders.in_loss = False
-        if batch and batch.was_changed():
-            changes_batch[self.planner] = True
-            if plan.parts > 1:
+            model.external.in_loss = False
+        if batch:
+            was_changed = batch.was_changed()
+            planner.changes_batch = planner.changes_batch or was_changed
+            if was_changed and plan.split.parts > 1:
                 batch.require_unchanged(shared_only=True)
-        elif batch:
-            changes_batch.setdefault(self.planner, False)
-        self.planner.gauge.stop()
-        self.conclude(batch, plan)
+        planner.gauge.stop()
+        return self.transaction.prepare(result, plan)
 
-    def first_plan(self, batch: Batch | None, before: Snapshot) -> Split:
-        if batch is None or batch.borrowed:
-            return Split(1)
-        if batch.refusal:
-            batch.cut(self.planner.required_parts(batch.samples))  # Raises if a split is demanded.
-            return Split(1)
-        if self.space.ranks.sharded:  # A trial on one rank would hang the others.
-            return self.planner.plan(batch.shape, self._reserve, None)
-        return self.planner.plan(
-            batch.shape, self._reserve, lambda room: self._probe(batch, before, room)
-        )
+    def _record(self, batch: Batch | None, plan: Plan, search: Search | None) -> None:
+        """Lets the planner learn, which it must not from a batch that raises."""
+        failed, retries = (search.last_failed, search.retries) if search else (None, 0)
+        peak = self.planner.record(batch, plan, failed, retries > 0)
+        self._peak = max(filter(None, (peak, self._peak)), default=None)
+        self._most_parts = max(self._most_parts, plan.split.parts)
+        self._retries += retries
 
-    def measure(self, batch: Batch, before: Snapshot, room: float = 0.0) -> Cost:
-        """The cost of this job's micro-batches, from trials that are rolled back."""
-        space = self.space
-        rooms = {space.device: room}
-        for card in space.cards[1:]:
-            rooms[card.device] = room and (card.usable() or 0) - self.reserve(card.device)
-        before.buffers.watch_frozen()
-        try:
-            with uncompiled():
-                cost = measure(
-                    lambda samples: self.rehearse(space.piece(batch, slice(0, samples))),
-                    batch.samples,
-                    rooms,
-                )
-            self.after_trials()
-            # By samples, since a few whole BatchNorm groups may not fit.
-            return [(fixed, per_sample * batch.group) for fixed, per_sample in cost]
-        finally:
-            self.discard()
-            before.restore()
-
-    def _reserve(self) -> int:
-        return self.reserve(self.space.device)
-
-    def _can_copy_ahead(self, batch: Batch, plan: Split) -> bool:
-        if not 1 < plan.parts < batch.shape.units or not batch.can_copy_ahead(self.space.device):
-            return False
-        part = bytes_of(batch.tensors) / plan.parts
-        return self.planner.has_room_for(part, batch.shape, plan, self._reserve)
-
-    def _probe(self, batch: Batch, before: Snapshot, room: float) -> Cost | None:
-        batch.keep_original(self.space.device)  # A batch of a new size is the likeliest to fail.
-        try:
-            return self.measure(batch, before, room)
-        except Exception as error:  # The probe is a hint, and the retry is the guarantee.
-            logger.debug("The probe failed: %s", str(error))
-        self.space.memory.free()
-        return None
-
-
-def _suggest_split_batch(error: Exception) -> None:
-    """Adds to the error's text where that is plain, and else a note, if Python has them."""
-    if "split_batch" in (text := str(error)) or _CURE in getattr(error, "__notes__", ()):
-        return
-    if len(error.args) == 1 and error.args[0] is text:
-        error.args = (f"{text}\n{_CURE}",)
-    elif hasattr(error, "add_note"):
-        error.add_note(_CURE)
-    else:
-        logger.error(_CURE)
+    def _loss(self, dtype: torch.dtype) -> Tensor:
+        own = self.transaction.result.loss
+        loss = self.transaction.totals.loss() if own is None else own
+        # Not bf16, which would hide slow progress.
+        dtype = torch.float64 if dtype is torch.float64 else torch.float32
+        if isinstance(loss, Tensor):
+            return loss if loss.dtype is dtype else loss.to(dtype)
+        return torch.full((), loss, dtype=dtype, device=self._model.device)

@@ -8,13 +8,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from autoaccum.planning.optimizers import parameters_of
 from autoaccum.training.data.feed import Feed
 from autoaccum.training.duration import Duration
 from autoaccum.training.evaluator import Evaluator
 from autoaccum.training.reporting.callbacks import EarlyStopping
 from autoaccum.training.run import Run
 from autoaccum.training.saver import Saver
-from autoaccum.training.update import parameters_of
 
 
 def check_options(options: dict[str, Any], *takers: type) -> None:

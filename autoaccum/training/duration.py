@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-from autoaccum.planning.setting import is_count
+from autoaccum.arguments import is_count
 
 
 @dataclass(frozen=True)

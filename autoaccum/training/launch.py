@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoaccum.memory.devices import device_of
-from autoaccum.parallel.ddp import HiddenDDP, require_shared
+from autoaccum.parallel.consensus import require_shared
+from autoaccum.parallel.ddp import HiddenDDP
 from autoaccum.parallel.detect import is_parallel
-from autoaccum.training.update import parameters_of
+from autoaccum.planning.optimizers import parameters_of
 
 
 def _launched() -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from autoaccum.internals.modes import eval_mode
-from autoaccum.rollback.snapshot import RNGState
+from autoaccum.rollback.rng import RNGState
+from autoaccum.training.data.interrupts import Interrupts, cut_short
 from autoaccum.training.duration import Duration, Interval
 from autoaccum.training.evaluator import Evaluator
-from autoaccum.training.interrupts import Interrupts, cut_short
-from autoaccum.training.reporting.callbacks import Callback
+from autoaccum.training.reporting.callbacks import Callback, may_stop_after_step
 from autoaccum.training.run import Run
 from autoaccum.training.saver import Saver
 
@@ -24,20 +24,26 @@ class Loop:
         listeners: list[Callback],
     ) -> None:
         self.stopping = False
-        self._run, self._clock, self._peers = run, run.clock, run.space.peers
+        self._run, self._clock, self._strategy = run, run.clock, run.strategy
         self._evaluator, self._saver, self._listeners = evaluator, saver, listeners
         self._eval_interval = Interval(eval_every, run.feed.epoch_steps)
         self._interrupts = Interrupts()
+        self._asks_each_step = True  # Whether to stop, since a callback may have said so.
         self._signal = 0  # As of the latest vote, since all ranks must take the same path.
 
     def fit(self, trainer: Any, resume: bool) -> None:
-        with self._peers.sharing_errors(), contextlib.ExitStack() as cleanup:
+        with self._strategy.sharing_errors(), contextlib.ExitStack() as cleanup:
             self._begin(resume)
             cleanup.enter_context(self._interrupts)
-            cleanup.callback(lambda: self._run.space.memory.restore_settings())
+            self._strategy.notices = lambda: (self.stopping, self._interrupts.signal)
+            cleanup.callback(setattr, self._strategy, "notices", None)
+            self._asks_each_step = self._strategy.any(
+                any(map(may_stop_after_step, self._listeners))
+            )
+            cleanup.callback(lambda: self._run.accumulator.budget.memory.restore_settings())
             self._start_listeners(trainer, cleanup)
             try:
-                with self._peers.sharing_errors():
+                with self._strategy.sharing_errors():
                     self._train(trainer)
             except Exception as error:
                 if not cut_short(error):
@@ -62,7 +68,7 @@ class Loop:
             self._run.begin(None)
 
     def _start_listeners(self, trainer: Any, cleanup: contextlib.ExitStack) -> None:
-        model, chance = self._run.model, RNGState(self._run.space.devices)
+        model, rng = self._run.model, RNGState(self._run.accumulator.budget.devices)
         if not model.training:  # Otherwise layers that the user has frozen stay frozen.
             cleanup.enter_context(eval_mode(model))  # Puts every layer's mode back at the end.
             model.train()
@@ -70,9 +76,9 @@ class Loop:
             listener.on_fit_start(trainer)
             cleanup.callback(listener.on_fit_end, trainer)
         if self._clock.step:  # An unbroken run would not have started them here.
-            chance.restore()
+            rng.restore()
         if self._saver:
-            self._saver.rehearse()
+            self._saver.require_storable()
 
     def _train(self, trainer: Any) -> None:
         clock = self._clock
@@ -87,23 +93,26 @@ class Loop:
     def _train_epoch(self, trainer: Any, over: bool) -> None:
         clock, saver = self._clock, self._saver
         for batches in self._run.feed.steps(clock.epoch, clock.epoch_step, self._interrupts):
-            if over:  # The loader is longer than it claims.
+            # If it is over, any batches are from a loader that is longer than it claims.
+            if over or (batches is None and not self._strategy.others_go_on()):
                 break
-            self._train_step(trainer, batches)
-            if self._eval_interval.ends_with_step(clock.step):
+            self._train_step(trainer, () if batches is None else batches)
+            if evaluates := self._eval_interval.ends_with_step(clock.step):
                 self._announce(trainer, self._evaluate())
             if saver and saver.interval.ends_with_step(clock.step):
                 saver.save()
-            if (over := self._is_over()) and self._must_leave(over):
+            if (over := self._is_over(evaluates or self._asks_each_step)) and self._must_leave(
+                over
+            ):
                 return
         self._end_epoch(trainer)
 
     def _train_step(self, trainer: Any, batches: Iterable[Any]) -> None:
         run = self._run
-        run.update.zero_grad(run.space.parameters)
+        run.update.zero_grad(run.model)
         report = run.accumulator.backward_all(batches)
-        with run.space.limited():
-            run.update.apply(run.space)
+        with run.accumulator.budget.limited():
+            run.update.apply(run.accumulator.budget)
         run.clock.step += 1
         run.clock.epoch_step += 1
         run.record.add(report)
@@ -133,7 +142,7 @@ class Loop:
     def _evaluate(self) -> dict[str, Any] | None:
         if self._evaluator.feed is None:
             return None
-        self._run.update.zero_grad(self._run.space.parameters)  # Leaves it their memory.
+        self._run.update.zero_grad(self._run.model)  # Leaves it their memory.
         return self._evaluator.evaluate(interrupts=self._interrupts)
 
     def _evaluate_once(self) -> dict[str, Any] | None:
@@ -152,8 +161,11 @@ class Loop:
         for listener in self._listeners:
             listener.on_evaluation(trainer, results)
 
-    def _is_over(self) -> bool:
-        stopping, self._signal = self._peers.vote(self.stopping, self._interrupts.signal)
+    def _is_over(self, ask: bool = True) -> bool:
+        """Without asking, the ranks go by what they said in the step's own vote."""
+        if ask:
+            self._strategy.vote()
+        stopping, self._signal = self._strategy.noticed()
         return bool(stopping or self._signal) or self._clock.is_up()
 
     def _must_leave(self, over: bool) -> bool:

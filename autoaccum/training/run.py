@@ -8,9 +8,9 @@ from torch import nn
 
 from autoaccum.accumulator import Accumulator
 from autoaccum.batch.containers import on_host
-from autoaccum.model.tracked import TrackedModel
-from autoaccum.rollback.snapshot import RNGState
-from autoaccum.training.checkpoint import state
+from autoaccum.parallel.strategy import Strategy
+from autoaccum.rollback.rng import RNGState
+from autoaccum.training.checkpoint import callback_states, state
 from autoaccum.training.checkpoint.storage import storable
 from autoaccum.training.data.feed import Feed
 from autoaccum.training.duration import Clock
@@ -22,7 +22,6 @@ from autoaccum.training.update import Update
 @dataclass
 class Run:
     model: nn.Module
-    space: TrackedModel
     accumulator: Accumulator
     update: Update
     feed: Feed
@@ -31,6 +30,10 @@ class Run:
     record: Record = field(default_factory=Record)
     _seeded_alike: bool = False
 
+    @property
+    def strategy(self) -> Strategy:
+        return self.accumulator.strategy
+
     def begin(self, saved: dict[str, Any] | None) -> None:
         """Goes on from a checkpoint, or else counts from zero with the weights as they are."""
         if self.update.torn and saved is None:
@@ -38,7 +41,7 @@ class Run:
                 "An optimizer step failed halfway, so the model may be half updated. Resume from a "
                 "checkpoint, or build the model and its optimizers again."
             )
-        states = self.space.peers.gather(torch.get_rng_state().numpy().tobytes())
+        states = self.strategy.gather(torch.get_rng_state().numpy().tobytes())
         self._seeded_alike = len(states) > 1 and len(set(states)) == 1
         self.clock.reset()
         self.record = Record()
@@ -46,50 +49,41 @@ class Run:
             self._load_state_dict(saved)
         self.update.torn = False
         # With one seed, every rank would draw the same dropout masks and noise.
-        if (rank := self.space.peers.rank) >= (len(saved["ranks"]) if saved else 1):
+        if (rank := self.strategy.rank) >= (len(saved["ranks"]) if saved else 1):
             torch.manual_seed(int(torch.randint(2**62, ())) + rank)
 
     def end(self) -> None:
         """Ranks that came with one seed leave with one, for the rest of the user's script."""
         if self._seeded_alike:
-            torch.manual_seed(self.space.peers.gather(int(torch.randint(2**62, ())))[0])
+            torch.manual_seed(self.strategy.gather(int(torch.randint(2**62, ())))[0])
 
     def state_dict(self) -> dict[str, Any]:
         own = {
-            "random": RNGState(self.space.devices).state,
-            "device": self.space.device.type,
+            "random": RNGState(self.accumulator.budget.devices).state,
+            "device": self.accumulator.budget.device.type,
             "feed": self.feed.state_dict(),
             "accumulator": self.accumulator.state_dict(),
-            "callbacks": {
-                name: [callback.state_dict() for callback in callbacks]
-                for name, callbacks in _by_class(self.callbacks).items()
-            },
+            "callbacks": callback_states.save(self.callbacks),
         }
         return state.collect(self.model, self.update) | {
             "position": self.clock.state_dict(),
             "history": self.record.state_dict(),
-            "ranks": self.space.peers.gather(on_host(storable(own))),
+            "ranks": self.strategy.gather(on_host(storable(own))),
         }
 
     def _load_state_dict(self, saved: dict[str, Any]) -> None:
-        own = saved["ranks"][self.space.peers.rank % len(saved["ranks"])]
+        own = saved["ranks"][self.strategy.rank % len(saved["ranks"])]
         if saved["position"]["epoch_step"]:
             self.feed.require_same_epoch(own["feed"])
         state.restore(self.model, self.update, saved)
         self.clock.load_state_dict(saved["position"])
         self.record.load_state_dict(saved["history"])
         self.accumulator.load_state_dict(own["accumulator"])
-        # By class, so that a resumed run may have a logger more or less.
-        for name, callbacks in _by_class(self.callbacks).items():
-            for callback, kept in zip(callbacks, own["callbacks"].get(name, ()), strict=False):
-                callback.load_state_dict(kept)
-        devices = self.space.devices if own["device"] == self.space.device.type else ()
+        callback_states.load(self.callbacks, own["callbacks"])
+        devices = (
+            self.accumulator.budget.devices
+            if own["device"] == self.accumulator.budget.device.type
+            else ()
+        )
         RNGState.of(own["random"], devices).restore()
         self.feed.load_state_dict(own["feed"])
-
-
-def _by_class(callbacks: list[Callback]) -> dict[str, list[Callback]]:
-    groups: dict[str, list[Callback]] = {}
-    for callback in callbacks:
-        groups.setdefault(type(callback).__name__, []).append(callback)
-    return groups

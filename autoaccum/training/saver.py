@@ -21,7 +21,7 @@ class Saver:
         self.interval = Interval(Duration.parse(checkpoints.every, "every"), run.feed.epoch_steps)
         self.watch = None if checkpoints.best is None else Watch(checkpoints.best)
         self._run = run
-        self._folder = Folder(checkpoints.folder, checkpoints.keep, run.space.peers)
+        self._folder = Folder(checkpoints.folder, checkpoints.keep, run.strategy)
         self._best_score = math.inf
         self._saved_at = self._moment()
 
@@ -35,7 +35,7 @@ class Saver:
         if self._run.clock.step:
             logger.info("Resuming at step %d", self._run.clock.step)
 
-    def rehearse(self) -> None:
+    def require_storable(self) -> None:
         """Raises now, not after an epoch, if some state cannot be saved."""
         storable(self._run.state_dict())
 
@@ -48,13 +48,12 @@ class Saver:
         if self.watch is None:
             return
         score = self.watch.score(results)
-        if self._run.space.peers.vote(score < self._best_score)[0]:
+        if self._run.strategy.any(score < self._best_score):
             self._folder.write_best(self._state() | {"best": {str(self.watch): score}})
             self._best_score = score
 
     def _state(self) -> dict[str, Any]:
-        if self._run.space.ranks.sharded:  # Shards are saved through collectives of other kinds.
-            self._run.space.memory.leave_room(always=True)
+        self._run.strategy.prepare_to_save()
         return self._run.state_dict()
 
     def _score_of(self, best: dict[str, Any] | None) -> float:

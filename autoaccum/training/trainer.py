@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autoaccum.accumulator import Accumulator
-from autoaccum.loss.objective import ComputeLoss
-from autoaccum.model.tracked import as_list
+from autoaccum.arguments import as_list
+from autoaccum.loss.default import ComputeLoss
 from autoaccum.planning.setting import Auto
 from autoaccum.training import arguments, launch
 from autoaccum.training.checkpoint.checkpoints import Checkpoints
@@ -94,15 +94,14 @@ class Trainer:
             optimizers=self.optimizers,
             **options,
         )
-        space = accumulator._space
-        self.rank = space.peers.rank
-        with space.peers.sharing_errors():
+        self.rank = accumulator.strategy.rank
+        with accumulator.strategy.sharing_errors():
             feed = Feed(
-                train_dataloader, "train_dataloader", space, share_batches, batches_per_step
+                train_dataloader, "train_dataloader", accumulator, share_batches, batches_per_step
             )
-            evaluator = Evaluator(accumulator, space, eval_dataloader, metrics, share_batches)
+            evaluator = Evaluator(accumulator, eval_dataloader, metrics, share_batches)
         clock = Clock(duration, feed.epoch_steps)
-        run = Run(model, space, accumulator, update, feed, clock, callbacks)
+        run = Run(model, accumulator, update, feed, clock, callbacks)
         saver = None if checkpoints is None else Saver(checkpoints, run)
         arguments.check_rereading(feed, duration, evaluator.feed, eval_every)
         arguments.check_followers(run, evaluator, saver)

@@ -7,12 +7,12 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from autoaccum.memory.devices import resident_tensors
 from autoaccum.memory.oom import recognise, release_frames
 from autoaccum.memory.sizes import format_size
 from autoaccum.memory.tracker import bytes_of
-from autoaccum.model.tracked import TrackedModel
-from autoaccum.planning.optimizers import missing_state_bytes, step_temporary_bytes
+from autoaccum.planning.budget import Budget
+from autoaccum.planning.optimizers import missing_state_bytes, parameters_of, step_temporary_bytes
+from autoaccum.rollback.snapshot import modules_of, parameters_in
 
 # For others, the size of the state is only a guess.
 _KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
@@ -48,14 +48,14 @@ class Update:
         self.torn = False  # True while some parameters may be updated and others not.
         self._room_checked = False
 
-    def zero_grad(self, parameters: list[torch.Tensor]) -> None:
+    def zero_grad(self, model: torch.nn.Module) -> None:
         """Clears what the optimizers train and, so that nothing piles up, the model's others."""
-        for parameter in (*parameters, *self.parameters()):
+        for parameter in (*parameters_in(modules_of(model)), *self.parameters()):
             parameter.grad = None
 
-    def apply(self, space: TrackedModel) -> None:
+    def apply(self, budget: Budget) -> None:
         if not self._room_checked:
-            self._require_room(space)
+            self._require_room(budget)
             self._room_checked = True
         self.torn = True
         try:
@@ -85,7 +85,7 @@ class Update:
             watched = "loss" if scheduler.mode == "min" else list(results)[1]
             scheduler.step(results[watched])
 
-    def _require_room(self, space: TrackedModel) -> None:
+    def _require_room(self, budget: Budget) -> None:
         """Raises if the state that the first step creates clearly cannot fit."""
         known = [
             optimizer
@@ -94,12 +94,12 @@ class Update:
             and all(p.grad is not None for p in parameters_of(optimizer) if p.requires_grad)
         ]
         state = missing_state_bytes(known)
-        if not state or len(space.devices) > 1:
+        if not state or len(budget.devices) > 1:
             return
-        free = space.memory.available()
-        if space.device.type == "cpu":  # Whose `available` errs on the low side.
-            resident = bytes_of(resident_tensors(space.model, self.optimizers))
-            free = (space.memory.capacity() or 0) - resident
+        free = budget.memory.available()
+        if budget.device.type == "cpu":  # Whose `available` errs on the low side.
+            resident = bytes_of(budget.residents())
+            free = (budget.memory.capacity() or 0) - resident
         needed = state + step_temporary_bytes(known) // 2  # The temporaries are an upper bound.
         if free is not None and needed > free:
             raise RuntimeError(
@@ -148,7 +148,3 @@ class Update:
 
     def parameters(self) -> list[torch.Tensor]:
         return [p for optimizer in self.optimizers for p in parameters_of(optimizer)]
-
-
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

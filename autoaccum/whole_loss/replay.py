@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from autoaccum.batch.containers import moved, on_host
-from autoaccum.batch.outputs import _own
+from autoaccum.batch.outputs import owning_its_memory
 from autoaccum.internals import engine
 from autoaccum.internals.modes import replays_cuda_graphs
 from autoaccum.internals.recording import graph_without_activations
-from autoaccum.parallel.consensus import Strategy
+from autoaccum.parallel.strategy import Strategy
 
 Context = contextlib.AbstractContextManager[Any]
 Tensors = list[Any]  # Each a tensor or None.
@@ -61,7 +61,7 @@ class Chunked:
     chunks: int  # Of this rank. The others run the rest.
     cuts: list[Cut | None]  # Of the inputs. None for one that every chunk gets whole.
     axes: Sequence[int | None]
-    peers: Strategy
+    strategy: Strategy
     device: torch.device
     replaying: Callable[[], Context]  # Surrounds every run of the chunks but the first.
     resuming: Callable[[], Context]  # Inside that, the state in which the first run ended.
@@ -142,7 +142,7 @@ class Chunked:
     def _backward(
         self, chunk: int, inputs: Tensors, grads: Tensors, cuts: list[Cut | None]
     ) -> Tensors:
-        ranks = self.peers.size  # Their gradients will be averaged, but are shares of a sum.
+        ranks = self.strategy.size  # Their gradients will be averaged, but are shares of a sum.
         with torch.enable_grad():
             inputs, outputs = self.kept.pop() if self.kept else self._graph(chunk, inputs)
         roots, seeds = _pairs(outputs, chunk_of(grads, cuts, chunk))
@@ -193,31 +193,31 @@ class _Results:
             if column and self._axes[index] is None:
                 column[0] = _widened(column[0]) + tensor.detach()
             else:
-                column.append(_own(tensor.detach()))
+                column.append(owning_its_memory(tensor.detach()))
 
     def joined(self, function: Chunked) -> Joined:
         for index, dtype in self._dtypes.items():
             self._columns[index][0] = self._columns[index][0].to(dtype)
-        peers, own = function.peers, (self._columns, self._differentiable)
+        strategy, own = function.strategy, (self._columns, self._differentiable)
         shares = [own]
-        if peers.size > 1:
-            shares = moved(peers.gather(on_host(own)), function.device)
-            shares[peers.rank] = own
+        if strategy.size > 1:
+            shares = moved(strategy.gather(on_host(own)), function.device)
+            shares[strategy.rank] = own
         joined = Joined([], [], [any(flags) for flags in zip(*(f for _, f in shares), strict=True)])
         for index, axis in enumerate(self._axes):
             columns = [share[index] for share, _ in shares]
-            pieces, cut = [piece for column in columns for piece in column], None
-            if not pieces or axis is None:
-                joined.tensors.append(sum(pieces[1:], pieces[0].clone()) if pieces else None)
-            elif len({(p.ndim, p.shape[:axis], p.shape[axis + 1 :]) for p in pieces}) > 1 or (
-                pieces[0].ndim <= axis
+            parts, cut = [part for column in columns for part in column], None
+            if not parts or axis is None:
+                joined.tensors.append(sum(parts[1:], parts[0].clone()) if parts else None)
+            elif len({(p.ndim, p.shape[:axis], p.shape[axis + 1 :]) for p in parts}) > 1 or (
+                parts[0].ndim <= axis
             ):
                 raise function.refuse()
             else:
-                start = sum(p.shape[axis] for column in columns[: peers.rank] for p in column)
-                sizes = [piece.shape[axis] for piece in columns[peers.rank]]
+                start = sum(p.shape[axis] for column in columns[: strategy.rank] for p in column)
+                sizes = [part.shape[axis] for part in columns[strategy.rank]]
                 cut = Cut(axis, [slice(start, start := start + size) for size in sizes])
-                joined.tensors.append(torch.cat(pieces, axis))
+                joined.tensors.append(torch.cat(parts, axis))
             joined.cuts.append(cut)
             for column in columns:
                 column.clear()

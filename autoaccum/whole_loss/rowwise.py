@@ -30,10 +30,10 @@ from autoaccum.loss.sketch import (
 from autoaccum.memory.oom import recognise, release_frames
 from autoaccum.memory.tracker import Tracker
 from autoaccum.model.tracked import TrackedModel
+from autoaccum.planning.plan import Replan
 from autoaccum.rollback.attributes import SavedAttributes, is_torchs_own
 from autoaccum.rollback.snapshot import modules_of
 from autoaccum.rollback.spectral import rewinder
-from autoaccum.step.search import Replan
 from autoaccum.whole_loss.calls import BoundsChecked, Call, flatten, is_plain, rows_of, unflatten
 
 _ITEMS = 5  # As three and two: an odd part shows up code that pairs its rows.
@@ -57,8 +57,8 @@ class Recipe:
 
 
 class Recipes:
-    def __init__(self, space: TrackedModel, gradients: bool) -> None:
-        self._space, self._gradients = space, gradients
+    def __init__(self, model: TrackedModel, gradients: bool) -> None:
+        self._model, self._gradients = model, gradients
         self._known: weakref.WeakKeyDictionary[nn.Module, dict[tuple[Hashable, ...], Recipe | None]]
         self._known = weakref.WeakKeyDictionary()
         self._refused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -78,7 +78,7 @@ class Recipes:
         has_traces, self._has_traces = self._has_traces, False
         self._restarts = self._restarts + 1 if has_traces else 0
         if has_traces:
-            raise Replan from None
+            raise Replan("a hook has kept tensors from a trial") from None
 
     @contextlib.contextmanager
     def learning_about(self, module: nn.Module) -> Iterator[bool]:
@@ -89,13 +89,13 @@ class Recipes:
             if not lacks_activations(error) or type(module) in self._differentiating:
                 raise
             self._differentiating.add(type(module))
-            raise Replan from None
+            raise Replan("a module differentiates something") from None
 
     def refuse(self, module: nn.Module) -> Refused:
         """For what only a real batch shows."""
         self._refused.add(module)
         self._refusals[type(module)] = self._refusals.get(type(module), 0) + 1
-        return Refused()
+        return Refused(f"{type(module).__name__} needs the whole batch")
 
     def of(self, call: Call, samples: int, chunk: int) -> Recipe | None:
         """For a call on so many `samples`, of which a `chunk` is thought to fit."""
@@ -137,7 +137,7 @@ class Recipes:
         """The most thorough trial that fits. With room for one item, only the form can be seen."""
         tries = (items, self._gradients), (2, self._gradients), (2, False), (1, False)
         for count, gradients in dict.fromkeys(tries):
-            trial = _Trial(self._space, call, cut, samples, count)
+            trial = _Trial(self._model, call, cut, samples, count)
             try:
                 with self.learning_about(call.module) as differentiates:
                     trial.run(gradients, differentiates)
@@ -164,9 +164,9 @@ class _NotRowwise(Exception):
 
 class _Trial:
     def __init__(
-        self, space: TrackedModel, call: Call, cut: tuple[int, ...], samples: int, most: int
+        self, model: TrackedModel, call: Call, cut: tuple[int, ...], samples: int, most: int
     ) -> None:
-        self._space, self._call, self._cut = space, call, cut
+        self._model, self._call, self._cut = model, call, cut
         self._unit = call.rows // samples if call.rows % samples == 0 and samples > 1 else 1
         self._unit = self._unit if self._unit <= 16 else 1  # More are tokens, not views.
         items = call.rows // self._unit
@@ -178,11 +178,11 @@ class _Trial:
         self._returns_argument: int | None = None
         self.recipe: Recipe | None = None
         self.couples = self.raised = self.leaves_traces = False
-        self._modules, self._kept = modules_of(call.module), Tracker(space.device)
+        self._modules, self._kept = modules_of(call.module), Tracker(model.device)
 
     def run(self, gradients: bool, differentiates: bool) -> None:
-        space, self._differentiates = self._space, differentiates
-        self._before, running = space.snapshot(self._modules), space.running
+        model, self._differentiates = self._model, differentiates
+        self._before, running = model.snapshot(self._modules), model.running
         # A snapshot passes over these, but a hook may assign to them, as weight norm does.
         layers = {module: _own_tensors(module) for module in self._modules if is_torchs_own(module)}
         self._earlier = {id(value): value for value in _stored_in(self._modules)}
@@ -197,7 +197,7 @@ class _Trial:
             self.raised = not isinstance(error, _NotRowwise)
         finally:
             self._before.restore()
-            space.running = running
+            model.running = running
             for layer, tensors in layers.items():
                 for name in _own_tensors(layer):
                     del vars(layer)[name]
@@ -227,7 +227,7 @@ class _Trial:
         rewind = rewinder(self._modules)
         first = self._run(slice(0, middle), whole.leaves)
         rewind()
-        self._before.random.restore()
+        self._before.rng.restore()
         second = self._run(slice(middle, items), whole.leaves)
         runs = whole, first, second
         axes = tuple(map(_axis, *(run.leaves for run in runs)))
@@ -261,8 +261,8 @@ class _Trial:
         return Recipe(self._cut, axes, example, self._types, self._returns_argument)
 
     def _run(self, items: slice, whole: list[Any] | None = None, jitter: bool = False) -> _Run:
-        self._space.running = items.stop - items.start
-        self._kept = Tracker(self._space.device)
+        self._model.running = items.stop - items.start
+        self._kept = Tracker(self._model.device)
         with Jitter(coarse=True) if jitter else contextlib.nullcontext():
             first_node = engine.nodes_made()
             outputs = self._forward(items, self._kept)
@@ -297,7 +297,7 @@ class _Trial:
             self.leaves_traces = True
             raise _NotRowwise
         # A re-entrant `checkpoint` gives gradients to weights that the graph does not show.
-        return engine.leaves_in(nodes) + self._space.trained_weights() if roots else []
+        return engine.leaves_in(nodes) + self._model.trained_weights() if roots else []
 
     def _forward(self, items: slice, kept: Tracker) -> Any:
         rows = slice(items.start * self._unit, items.stop * self._unit)

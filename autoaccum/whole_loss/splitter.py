@@ -2,12 +2,10 @@
 
 import contextlib
 import itertools
-import random
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,10 +14,11 @@ from autoaccum.internals import engine
 from autoaccum.loss.sketch import fold
 from autoaccum.memory.oom import recognise
 from autoaccum.model.tracked import TrackedModel
-from autoaccum.parallel.consensus import Strategy
+from autoaccum.parallel.strategy import Strategy
 from autoaccum.planning.policy import ceil_div
 from autoaccum.rollback.buffers import SavedBuffers
-from autoaccum.rollback.snapshot import RNGState, modules_of, parameters_in
+from autoaccum.rollback.rng import draw_seed, seeded
+from autoaccum.rollback.snapshot import modules_of, parameters_in
 from autoaccum.rollback.spectral import rewinder
 from autoaccum.whole_loss.calls import Call, Interceptor, flatten, is_plain, unflatten
 from autoaccum.whole_loss.replay import Chunked, Context, Cut, Replays, Tensors
@@ -45,20 +44,20 @@ class Withheld:
 
 
 class Splitter:
-    """Of `samples` in all, this rank runs those in `cuts`, and `peers` the rest."""
+    """Of `samples` in all, this rank runs those in `cuts`, and `strategy` the rest."""
 
     def __init__(
         self,
-        space: TrackedModel,
+        model: TrackedModel,
         recipes: Recipes,
         samples: int,
         cuts: Sequence[slice],
-        peers: Strategy | None = None,
+        strategy: Strategy | None = None,
         backward_pass: Callable[[list[Tensor]], Context] = contextlib.nullcontext,
         keeps_last: bool = False,
     ) -> None:
-        self.space, self.recipes, self.samples, self.cuts = space, recipes, samples, cuts
-        self.peers, self.backward_pass = peers or Strategy(), backward_pass
+        self.model, self.recipes, self.samples, self.cuts = model, recipes, samples, cuts
+        self.strategy, self.backward_pass = strategy or Strategy(), backward_pass
         self.keeps_last = keeps_last  # The graph of each call's last chunk.
         self.calls_begun, self.replays = 0, Replays()
         self.interceptor = Interceptor(self.answer)
@@ -127,7 +126,7 @@ class Splitter:
         self.is_in_chunk = True
         recipe = self.recipes.of(call, self.samples, self.chunk)
         self.is_in_chunk = False
-        if self.peers.vote(recipe is None)[0] or recipe is None:
+        if self.strategy.vote(recipe is None)[0] or recipe is None:
             return NotImplemented
         first = engine.nodes_made()
         self.calls_begun += torch.is_grad_enabled()
@@ -135,39 +134,18 @@ class Splitter:
             split = SplitCall(self, call, recipe, differentiates)
             outputs = split.outputs(self.apply(split))
         self._nodes.append((range(first, max(first, split.last_node)), weakref.ref(module)))
-        self.space.running = self.samples
+        self.model.running = self.samples
         self.on_outputs(module, args, outputs)
         return outputs
 
     @contextlib.contextmanager
     def _drawing_alone(self) -> Iterator[None]:
         """By a seed from the loss's generator, so that a `checkpoint` repeats the draws."""
-        if self.peers.size == 1:
+        if self.strategy.size == 1:
             yield
             return
-        with seeded(draw_seed() + self.peers.rank, self.space.devices):
+        with seeded(draw_seed() + self.strategy.rank, self.model.devices):
             yield
-
-
-def draw_seed() -> int:
-    return int(torch.randint(2**31, (), device="cpu"))
-
-
-@contextlib.contextmanager
-def seeded(seed: int, devices: list[torch.device]) -> Iterator[None]:
-    """Inside, the global generators start from `seed`. Afterwards they are as they were."""
-    before = RNGState(devices)
-    try:
-        torch.default_generator.manual_seed(seed)
-        for device in devices:
-            if device.type != "cpu":
-                state = torch.Generator(device).manual_seed(seed).get_state()
-                torch.get_device_module(device).set_rng_state(state, device)
-        random.seed(seed)
-        np.random.seed(seed)
-        yield
-    finally:
-        before.restore()
 
 
 class SplitCall:
@@ -186,9 +164,9 @@ class SplitCall:
         self._marks: dict[int, Tensor] = {}  # Of the first run's outputs, to know them again.
         self._is_replaying = False
         self._modules = modules = modules_of(call.module)
-        space = splitter.space
-        self._before = space.snapshot(modules) if torch.is_grad_enabled() else None
-        self._switches, self._rewind = Switches(modules, space.device), rewinder(modules)
+        model = splitter.model
+        self._before = model.snapshot(modules) if torch.is_grad_enabled() else None
+        self._switches, self._rewind = Switches(modules, model.device), rewinder(modules)
         self._leaves = list({id(p): p for p in parameters_in(modules) if p.requires_grad}.values())
         self._differentiates = differentiates
         # Under a `checkpoint`, the loss has asked for no activations to be kept.
@@ -203,8 +181,8 @@ class SplitCall:
             chunks=len(self._chunks),
             cuts=[Cut(0, self._chunks) if place in cut else None for place in self._places],
             axes=self.recipe.axes,
-            peers=splitter.peers,
-            device=splitter.space.device,
+            strategy=splitter.strategy,
+            device=splitter.model.device,
             replaying=self._replaying,
             resuming=self._resuming,
             backward_pass=self._backward_pass,
@@ -227,10 +205,10 @@ class SplitCall:
         if self._before is not None:
             self._before.buffers.review()
             if self._keeps_last:
-                space, modules = self._splitter.space, self._modules
+                model, modules = self._splitter.model, self._modules
                 self._after = (
-                    SavedBuffers(modules, space.buffer_changes),
-                    Switches(modules, space.device),
+                    SavedBuffers(modules, model.buffer_changes),
+                    Switches(modules, model.device),
                 )
         if (index := self.recipe.returns_argument) is None:
             return outputs
@@ -256,7 +234,7 @@ class SplitCall:
 
     def _backward_pass(self, chunk: int, roots: list[Tensor]) -> Context:
         # BatchNorm's groups read this in backward too, if they are compiled or checkpointed.
-        self._splitter.space.running = self._samples_in(chunk)
+        self._splitter.model.running = self._samples_in(chunk)
         return self._splitter.backward_pass(roots)
 
     def _run(self, chunk: int, tensors: Tensors) -> Tensors:
@@ -267,7 +245,7 @@ class SplitCall:
         ]
         for place, tensor in zip(self._places, tensors, strict=True):
             inputs[place] = tensor
-        splitter.space.running = self._samples_in(chunk)
+        splitter.model.running = self._samples_in(chunk)
         splitter.is_in_chunk, first_node = True, engine.nodes_made()
         self._rewind()
         torch.clear_autocast_cache()  # Or chunks would share the graph of the weights' casts.
@@ -308,7 +286,7 @@ class SplitCall:
                 if engine.number_of(node) < first_node:  # A result from outside, by a back door.
                     raise self._refuse()
             elif id(node.variable) not in known:
-                if self._splitter.peers.size > 1:  # A rank without rows would not know of it.
+                if self._splitter.strategy.size > 1:  # A rank without rows would not know of it.
                     raise self._refuse()
                 self._leaves.append(node.variable)
         edges = {edge for node in nodes for edge in node.next_functions if edge[0] is not None}
@@ -343,7 +321,7 @@ class SplitCall:
             engine.own_saved_tensors(),
         ):
             yield
-        splitter.is_in_chunk, splitter.space.running = False, splitter.samples
+        splitter.is_in_chunk, splitter.model.running = False, splitter.samples
 
     @contextlib.contextmanager
     def _resuming(self) -> Iterator[None]:

@@ -1,12 +1,14 @@
 """Any ranks may run out of memory anywhere, and the gradient is still one process's."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoaccum import Accumulator, memory_limit
+from autoaccum.passes.train import Train
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import (
     Tagger,
@@ -103,6 +105,16 @@ class FailingAllocation(TorchDispatchMode):
         return result
 
 
+def failing_in_passes(mode):
+    run = Train.run
+
+    def failing(*args):
+        with mode:
+            return run(*args)
+
+    return mock.patch.object(Train, "run", failing)
+
+
 @both_kinds
 @on_ranks(2)
 def test_oom_at_any_allocation_of_an_attempt_leaves_no_trace(rank, size, kind):
@@ -111,8 +123,8 @@ def test_oom_at_any_allocation_of_an_attempt_leaves_no_trace(rank, size, kind):
     own = share(batch, [2, 2], rank)
     for fatal, accumulator in enumerate(fresh_accumulators(model, own), start=1):
         failing = FailingAllocation(fatal if rank else -1)
-        accumulator._space.recomputing = lambda plan: failing  # noqa: B023
-        report = accumulator.backward(own)
+        with failing_in_passes(failing):
+            report = accumulator.backward(own)
         assert_joined(report, model, expected)
         if not any(everyones(report.retries)):
             break

@@ -30,7 +30,7 @@ def check_shared_passes(rank, kind, device):
         expected = unsplit(plain, loss, (tokens, targets))
         pieces = [share((tokens, targets), [2, 3, 5], index) for index in held[rank]]
         accumulator.backward_all(iter(pieces))  # Checks make passes of their own.
-        accumulator._training.steps = 8
+        accumulator._losses["training"].objective.steps = 8
         model.zero_grad()
         passes.clear()
         batches = iter(pieces)

@@ -200,7 +200,7 @@ def test_a_true_low_reading_is_doubted_once():
 def train_beside_a_page_cache():
     model, batch = wide(), classification(8000)
     with emulator.other_process(torch.cuda.mem_get_info()[0] / MIB - 200):
-        memory = Accumulator(model)._space.memory
+        memory = Accumulator(model).budget.memory
         assert memory.available() > 1000 * MIB
     host.available_ram = lambda: 200 * MIB
     assert Accumulator(model, reduction="mean").backward(batch).grad_accum > 2

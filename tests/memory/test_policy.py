@@ -10,7 +10,7 @@ from autoaccum.planning.policy import Policy, Shape, Split, doubled
 
 def step(policy, shape, limit):
     """The parts that a step ran at, and its retries."""
-    plan, failed = policy.plan(shape), []
+    plan, failed = policy.split(shape), []
     while math.ceil(shape.units / plan.parts) * shape.size > limit:
         failed.append(plan)
         plan = Split(doubled(plan.parts, shape.units))
@@ -74,16 +74,16 @@ def test_never_goes_under_the_probes_split():
     policy, shape = Policy(), Shape(64, 1)
     step(policy, shape, 4)
     for _ in range(200):
-        policy.fitted(shape, plan := policy.plan(shape, fewest=3))
+        policy.fitted(shape, plan := policy.split(shape, fewest=3))
     assert plan.parts == 3
 
 
 def test_recomputation_is_for_large_samples_and_ends_with_the_shortage():
     policy, shape = Policy(), Shape(4, 100)
     policy.retried(shape, Split(4), Split(4, recompute=True))
-    assert not policy.plan(Shape(4, 10)).recompute
+    assert not policy.split(Shape(4, 10)).recompute
     plans = []
     for _ in range(200):
-        plans.append(policy.plan(shape))
+        plans.append(policy.split(shape))
         policy.fitted(shape, plans[-1])
     assert (plans[0], plans[-1]) == (Split(4, True), Split(1, False))

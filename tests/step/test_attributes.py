@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from autoaccum import Accumulator, SplitWarning
+from autoaccum.model.tracked import TrackedModel
 from tests.support import (
     MIB,
     NO_PROBE,
@@ -94,7 +95,7 @@ def test_a_state_outside_the_model_counts_each_sample_once(kind):
 def test_a_replay_finds_the_earlier_state_and_leaves_the_later(kind):
     model, x = Stateful(kind), on_device(numbers(1, 4))
     model(x)
-    before = Accumulator(model)._space.snapshot([model])
+    before = TrackedModel(model, None, "fp32").snapshot([model])
     model(x), model(x)
     for _ in range(2):
         with before.revisited():

@@ -111,8 +111,8 @@ def test_an_oom_that_cannot_be_cured_costs_no_earlier_gradients(number, monkeypa
     accumulator, batch = Accumulator(model, LOSSES["mse"]), sequences(4)
     accumulator.backward(batch)
     earlier = gradient(model)
-    target = ("workspace.Snapshot", "scoring.Scoring._loss_to_report")[number]
-    monkeypatch.setattr(f"autoaccum.step.{target}", fail)
+    target = ("model.tracked.Snapshot", "step.retry.Step._loss")[number]
+    monkeypatch.setattr(f"autoaccum.{target}", fail)
     with pytest.raises(torch.OutOfMemoryError):
         accumulator.backward(batch)
     assert torch.equal(gradient(model), earlier)

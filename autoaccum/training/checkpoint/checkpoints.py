@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from autoaccum.planning.setting import is_count
+from autoaccum.arguments import is_count
 from autoaccum.training.checkpoint import storage
 from autoaccum.training.checkpoint.folder import BEST
 from autoaccum.training.checkpoint.state import load_weights

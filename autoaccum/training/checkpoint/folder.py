@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from autoaccum.parallel.consensus import Strategy
+from autoaccum.parallel.strategy import Strategy
 from autoaccum.training.checkpoint import storage
 
 BEST = "best.pt"
@@ -15,8 +15,8 @@ BEST = "best.pt"
 class Folder:
     """Every rank makes the same calls, and rank 0 changes the files."""
 
-    def __init__(self, path: Path, keep: int | None, peers: Strategy) -> None:
-        self._path, self._keep, self._peers = path, keep, peers
+    def __init__(self, path: Path, keep: int | None, strategy: Strategy) -> None:
+        self._path, self._keep, self._strategy = path, keep, strategy
 
     def open(self, resume: bool) -> None:
         """Raises now, not after an epoch, if this run cannot or must not write here."""
@@ -29,7 +29,7 @@ class Folder:
                 "a folder that you can write to."
             ) from error
         names = tuple(path.name for path in (*self._steps(), *self._path.glob(BEST)))
-        if len(set(self._peers.gather(names))) > 1:
+        if len(set(self._strategy.gather(names))) > 1:
             raise ValueError(f"The ranks see different files in {self._path}. Use a shared folder.")
         if names and not resume:
             raise FileExistsError(
@@ -43,8 +43,9 @@ class Folder:
             if (state := _read_or_warn(path)) is None:
                 damaged.append(path)
                 continue
-            self._peers.vote()  # No rank is still reading what rank 0 renames.
-            for unusable in damaged if self._peers.rank == 0 else ():  # Or it would count as kept.
+            self._strategy.vote()  # No rank is still reading what rank 0 renames.
+            # Or it would count as kept.
+            for unusable in damaged if self._strategy.rank == 0 else ():
                 unusable.replace(unusable.with_suffix(".damaged"))
             return state
         if damaged:
@@ -57,14 +58,14 @@ class Folder:
         return _read_or_warn(self._path / BEST) if (self._path / BEST).exists() else None
 
     def write(self, state: dict[str, Any], step: int) -> None:
-        storage.write(self._path / f"step-{step:08d}.pt", state, self._peers)
-        if self._peers.rank == 0:
+        storage.write(self._path / f"step-{step:08d}.pt", state, self._strategy)
+        if self._strategy.rank == 0:
             surplus = self._steps()[: -self._keep] if self._keep else []
             for path in (*surplus, *self._path.glob("step-*.pt.partial")):
                 storage.remove(path)
 
     def write_best(self, state: dict[str, Any]) -> None:
-        storage.write(self._path / BEST, state, self._peers)
+        storage.write(self._path / BEST, state, self._strategy)
 
     def _steps(self) -> list[Path]:
         found = (re.fullmatch(r"step-(\d+)\.pt", path.name) for path in self._path.iterdir())

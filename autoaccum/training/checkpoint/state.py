@@ -2,14 +2,20 @@
 
 import inspect
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from autoaccum.planning.optimizers import parameters_of
 from autoaccum.training.checkpoint import shards
-from autoaccum.training.update import Update, parameters_of
+
+
+class Update(Protocol):
+    optimizers: list[Optimizer]
+    schedulers: list[Any]
+    scaler: Any
 
 
 def _bare(model: nn.Module) -> nn.Module:
@@ -110,7 +116,7 @@ def _outline(groups: list[dict[str, Any]]) -> list[int]:
 def _outside(model: nn.Module, update: Update) -> list[Any]:
     """What is trained beside the model, such as the parameters of a criterion."""
     inside = set(map(id, model.parameters()))
-    return [parameter for parameter in update.parameters() if id(parameter) not in inside]
+    return [p for o in update.optimizers for p in parameters_of(o) if id(p) not in inside]
 
 
 def _mismatch(detail: str) -> ValueError:

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from autoaccum.memory.oom import recognise
-from autoaccum.parallel.consensus import Strategy
-from autoaccum.training.checkpoint import shards
+from autoaccum.parallel.strategy import Strategy
+from autoaccum.training.checkpoint import callback_states, shards
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
@@ -51,16 +51,16 @@ def storable(value: Any, path: str = "state") -> Any:
     )
 
 
-def write(path: Path, state: dict[str, Any], peers: Strategy) -> None:
+def write(path: Path, state: dict[str, Any], strategy: Strategy) -> None:
     """Every rank calls it. The file appears whole or not at all, and names its shards, if any."""
     state, sharded = shards.take_out(storable(state))
-    folder = path.with_name(peers.gather(f"{path.stem}.{uuid.uuid4().hex[:8]}.shards")[0])
+    folder = path.with_name(strategy.gather(f"{path.stem}.{uuid.uuid4().hex[:8]}.shards")[0])
     partial = path.with_name(f"{path.name}.partial")
     try:
         if sharded:
             shards.save(sharded, folder)
-            peers.vote()
-        if peers.rank == 0:
+            strategy.vote()
+        if strategy.rank == 0:
             header = {"version": FORMAT_VERSION, "shards": folder.name if sharded else None}
             _write_through(partial, header | state)
             partial.replace(path)
@@ -104,6 +104,8 @@ def read(path: Path) -> dict[str, Any]:
             f"{path} has format version {state['version']}, but this release reads up to "
             f"{FORMAT_VERSION}. Upgrade autoaccum."
         )
+    for own in state["ranks"] if state["version"] == 1 else ():
+        own["callbacks"] = callback_states.from_version_1(own["callbacks"])
     if state["shards"]:
         state["shards"] = path.with_name(state["shards"])
         if problem := shards.find_damage(state["shards"]):

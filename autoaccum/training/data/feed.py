@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from autoaccum.model.tracked import TrackedModel
+from autoaccum.accumulator import Accumulator
+from autoaccum.arguments import is_count
 from autoaccum.planning.policy import ceil_div
-from autoaccum.planning.setting import is_count
-from autoaccum.rollback.snapshot import RNGState
+from autoaccum.rollback.rng import RNGState
+from autoaccum.training.data.interrupts import Interrupts
 from autoaccum.training.data.shares import NO_SHARE, Shares, generators_of, samplers_of
-from autoaccum.training.interrupts import Interrupts
 
 _END = object()
 
@@ -38,20 +38,23 @@ class Feed:
         self,
         loader: Any,
         argument: str,
-        space: TrackedModel,
+        accumulator: Accumulator,
         share: bool | None,
         batches_per_step: int | str = 1,
     ) -> None:
-        _require_batches(loader, argument, alone=space.peers.size == 1)
+        strategy = accumulator.strategy
+        _require_batches(loader, argument, alone=strategy.size == 1)
         if batches_per_step != "all" and not is_count(batches_per_step):
             raise ValueError(
                 f"batches_per_step={batches_per_step!r} is not a number of batches. Give an int of "
                 '1 or more, or "all".'
             )
-        self._loader, self._argument, self._peers = loader, argument, space.peers
+        self._loader, self._argument = loader, argument
         self._per_step = batches_per_step if isinstance(batches_per_step, int) else None
-        self._shares = Shares(loader, space, share) if space.peers.size > 1 else None
-        lengths = space.peers.gather(_length_of(loader))
+        self._shares = (
+            Shares(loader, strategy, accumulator.reader, share) if strategy.size > 1 else None
+        )
+        lengths: list[Any] = strategy.gather(_length_of(loader))
         self.epoch_steps: int | None = 1
         if self._per_step:
             self.epoch_steps = None if None in lengths else ceil_div(max(lengths), self._per_step)
@@ -76,19 +79,22 @@ class Feed:
             for generator, state in states:
                 generator.set_state(state)
 
-    def steps(self, epoch: int, skip: int, interrupts: Interrupts) -> Iterator[Iterable[Any]]:
-        """The batches of each optimizer step. They must be read before the next are asked for."""
+    def steps(
+        self, epoch: int, skip: int, interrupts: Interrupts
+    ) -> Iterator[Iterable[Any] | None]:
+        """The batches of each optimizer step, and then None for ever. They must be read before
+        the next are asked for."""
         # A step over the whole data set is too long to wait for.
         batches = interrupts.watching(self._epoch(epoch, skip), to_the_end=bool(self._per_step))
         while True:
             first = next(batches, _END)
-            if not self._peers.vote(first is not _END)[0]:
-                break
-            if self._per_step == 1:
-                yield () if first is _END or first is NO_SHARE else (first,)
+            if first is _END:
+                yield None
+            elif self._per_step == 1:
+                yield () if first is NO_SHARE else (first,)
             else:
                 group = itertools.islice(itertools.chain([first], batches), self._per_step)
-                yield (batch for batch in group if batch is not _END and batch is not NO_SHARE)
+                yield (batch for batch in group if batch is not NO_SHARE)
 
     def take_back(self, epoch: int, epoch_step: int) -> None:
         """Forgets what was read for a step that did not finish."""
@@ -146,7 +152,7 @@ class Feed:
     def _read_state(self) -> dict[str, Any]:
         return {
             "random": RNGState().state,
-            "shared": self._shares and self._shares.chance.state.state,
+            "shared": self._shares and self._shares.rng.state.state,
             "generators": [generator.get_state() for generator in generators_of(self._loader)],
         }
 
@@ -154,6 +160,6 @@ class Feed:
         # One process draws its order from the global generators, where ranks had a shared one.
         RNGState.of((not self._shares and state["shared"]) or state["random"]).restore()
         if self._shares:
-            self._shares.chance.state = RNGState.of(state["shared"] or state["random"])
+            self._shares.rng.state = RNGState.of(state["shared"] or state["random"])
         for generator, saved in zip(generators_of(self._loader), state["generators"], strict=False):
             generator.set_state(saved)

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from autoaccum.batch.batch import cut_rows
+from autoaccum.batch.batch import BatchReader, cut_rows
 from autoaccum.batch.containers import map_leaves
-from autoaccum.model.tracked import TrackedModel
-from autoaccum.rollback.snapshot import RNGState
+from autoaccum.parallel.strategy import Strategy
+from autoaccum.rollback.rng import RNGState
 
 logger = logging.getLogger("autoaccum")
 
@@ -39,7 +39,7 @@ def generators_of(loader: Any) -> list[torch.Generator]:
 
 
 class OwnRNG:
-    """A random state of its own, which dropout on one rank cannot put out of step with another."""
+    """An RNG state of its own, which dropout on one rank cannot put out of step with another."""
 
     def __init__(self) -> None:
         self.state = RNGState()
@@ -69,45 +69,48 @@ class OwnRNG:
 class Shares:
     """An iterable over this rank's part of each of a loader's batches."""
 
-    def __init__(self, loader: Iterable[Any], space: TrackedModel, share: bool | None) -> None:
-        self._loader, self._space, self._peers = loader, space, space.peers
-        self.chance = OwnRNG()
+    def __init__(
+        self, loader: Iterable[Any], strategy: Strategy, reader: BatchReader, share: bool | None
+    ) -> None:
+        self._loader, self._strategy, self._reader = loader, strategy, reader
+        self.rng = OwnRNG()
         if share is None and any(isinstance(s, DistributedSampler) for s in samplers_of(loader)):
             share = False
         elif share is None and _is_indexed(loader):
             share = self._peek_agrees()
         self._share = share  # If still unknown, each pass over the loader shows it.
-        self._by_index = _ByIndex(loader, self) if share and _is_indexed(loader) else None
+        self._by_index = (
+            _ByIndex(loader, self, strategy.rank) if share and _is_indexed(loader) else None
+        )
         self._announced = False
 
     def __iter__(self) -> Iterator[Any]:
         if self._share is False:
             self._announce(False)
             return iter(self._loader)
-        self.chance.state = self._peers.gather(self.chance.state)[0]
+        self.rng.state = self._strategy.gather(self.rng.state)[0]
         if self._by_index:
             self._announce(True)
-            return self.chance.drawing(self._by_index.batches())
-        batches, share = self.chance.drawing(self._loader), True
-        if (
-            self._share is None
-        ):  # A stream may be readable only once, so this is its real first batch.
+            return self.rng.drawing(self._by_index.batches())
+        batches, share = self.rng.drawing(self._loader), True
+        if self._share is None:
+            # A stream may be readable only once, so this is its real first batch.
             first = list(itertools.islice(batches, 1))
             batches = itertools.chain(first, batches)
-            share = _all_equal(self._peers.gather(_fingerprint(self._loader, first)))
+            share = _all_equal(self._strategy.gather(_fingerprint(self._loader, first)))
             if not share:
-                with self.chance.in_use():
-                    _part_ways(self._peers.rank)
+                with self.rng.in_use():
+                    _part_ways(self._strategy.rank)
         self._announce(share)
         return map(self._share_of, batches) if share else batches
 
     def rows(self, samples: int) -> slice | None:
-        cuts = cut_rows(samples, self._peers.size, self._space.group)
-        return cuts[self._peers.rank] if self._peers.rank < len(cuts) else None
+        cuts = cut_rows(samples, self._strategy.size, self._reader.group)
+        return cuts[self._strategy.rank] if self._strategy.rank < len(cuts) else None
 
     def _share_of(self, data: Any) -> Any:
-        batch = self._space.batch(data)
-        batch.cut(self._peers.size)  # Raises if it cannot be cut.
+        batch = self._reader.read(data)
+        batch.cut(self._strategy.size)  # Raises if it cannot be cut.
         rows = self.rows(batch.samples)
         return NO_SHARE if rows is None else batch.take(rows)
 
@@ -123,11 +126,11 @@ class Shares:
     def _peek_agrees(self) -> bool:
         """Compares the ranks' first batches, drawn with the same seeds and then put back."""
         first = _peek(self._loader)
-        if _all_equal(self._peers.gather(first)):
+        if _all_equal(self._strategy.gather(first)):
             return True
         # What differs between two tries on one rank is augmentation that we cannot seed.
         steady = [a if a == b else None for a, b in zip(first, _peek(self._loader), strict=False)]
-        columns = itertools.zip_longest(*self._peers.gather(steady), fillvalue="absent")
+        columns = itertools.zip_longest(*self._strategy.gather(steady), fillvalue="absent")
         comparable = [column for column in columns if None not in column]
         if not all(map(_all_equal, comparable)):
             return False
@@ -142,9 +145,9 @@ class Shares:
 class _ByIndex:
     """A DataLoader's copy that loads only this rank's samples. It is that copy's batch sampler."""
 
-    def __init__(self, loader: Any, shares: Shares) -> None:
+    def __init__(self, loader: Any, shares: Shares, rank: int) -> None:
         self._batches, self._shares = loader.batch_sampler, shares
-        self._rank = shares._peers.rank
+        self._rank = rank
         self._has_share: deque[bool] = deque()
         self._loader = copy.copy(loader)
         vars(self._loader).update(

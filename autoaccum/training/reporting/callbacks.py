@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from autoaccum.planning.setting import is_count
+from autoaccum.arguments import is_count
 from autoaccum.reports import StepReport
 from autoaccum.training.reporting.metrics import Watch
 
@@ -54,6 +54,12 @@ def as_callback(value: Any) -> Callback:
     raise TypeError(
         f"{value!r} is not a callback. Give a `Callback` object, or a function of a StepReport."
     )
+
+
+def may_stop_after_step(callback: Callback) -> bool:
+    """Whether its `on_step` runs the user's code, which may call `trainer.stop()`."""
+    is_ours = getattr(callback.on_step, "__module__", "").startswith("autoaccum.")
+    return isinstance(callback, _OnStep) or not is_ours
 
 
 class EarlyStopping(Callback):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoaccum.arguments import as_list
 from autoaccum.batch.containers import joined, moved, on_host, tensors_in
 from autoaccum.errors import SplitWarning
-from autoaccum.model.tracked import as_list
-from autoaccum.parallel.consensus import Strategy
+from autoaccum.parallel.strategy import Strategy
 
 _FALLING = {"loss", "error", "err", "perplexity", "ppl", "mse", "rmse", "mae", "nll", "wer", "cer"}
 _RISING = {"accuracy", "acc", "f1", "precision", "recall", "auc", "auroc", "iou", "miou", "bleu"}
@@ -67,7 +67,7 @@ class Watch:
 
 
 class Metrics:
-    def __init__(self, metrics: Any, peers: Strategy) -> None:
+    def __init__(self, metrics: Any, strategy: Strategy) -> None:
         if hasattr(metrics, "items"):
             named = list(metrics.items())
         else:
@@ -81,7 +81,7 @@ class Metrics:
                 "to functions of (outputs, targets)."
             )
         self._stateful = {name: metric for name, metric in named if _is_stateful(metric)}
-        self._peers = peers
+        self._strategy = strategy
         self._batches: list[tuple[Any, Any]] = []
 
     def reset(self) -> None:
@@ -99,7 +99,7 @@ class Metrics:
             self._batches.append((outputs, on_host(targets)))
 
     def compute(self) -> dict[str, Any]:
-        batches = [batch for share in self._peers.gather(self._batches) for batch in share]
+        batches = [batch for share in self._strategy.gather(self._batches) for batch in share]
         results: dict[str, Any] = {}
         for name, metric in self.by_name.items():
             value = (
@@ -114,7 +114,9 @@ class Metrics:
 
     def _compute(self, metric: Any) -> Any:
         """torchmetrics' own exchange needs its state on the card, and some on every rank."""
-        parts = metric.modules() if isinstance(metric, nn.Module) and self._peers.size > 1 else ()
+        parts = (
+            metric.modules() if isinstance(metric, nn.Module) and self._strategy.size > 1 else ()
+        )
         own = {part: part.dist_sync_fn for part in parts if hasattr(part, "dist_sync_fn")}
         try:
             for part in own:
@@ -125,7 +127,7 @@ class Metrics:
                 vars(part)["dist_sync_fn"] = function
 
     def _gather(self, state: Tensor, group: Any = None) -> list[Tensor]:
-        shares = self._peers.gather(state.cpu())
+        shares = self._strategy.gather(state.cpu())
         return [share.to(state.device) for share in shares if share.numel()] or [state]
 
 

@@ -1,0 +1,13 @@
+"""Reads the kinds of argument that several public classes share."""
+
+from collections.abc import Iterable
+from typing import Any, TypeGuard
+
+
+def is_count(value: object) -> TypeGuard[int]:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 1
+
+
+def as_list(value: Any) -> list[Any]:
+    """For arguments that take one, several or none."""
+    return [] if value is None else list(value) if isinstance(value, Iterable) else [value]

@@ -1,0 +1,110 @@
+"""Saves and restores the state of the random number generators."""
+
+import contextlib
+import ctypes
+import pickle
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class _NumpyState:
+    """NumPy takes 50 µs to hand over its state, so it is asked only when that has moved."""
+
+    _MT19937_BYTES = 625 * 4
+
+    def __init__(self) -> None:
+        self._generator: Any = None
+        self._live: Any = None  # A window on the generator's own memory.
+        self._last: tuple[bytes, Any] = (b"", None)
+
+    def read(self) -> Any:
+        generator = np.random.mtrand.get_bit_generator()
+        if generator is not self._generator:
+            if type(generator) is not np.random.MT19937:
+                return np.random.get_state(legacy=False)
+            window = ctypes.c_char * self._MT19937_BYTES
+            self._generator = generator
+            self._live = window.from_address(generator.ctypes.state_address)
+        raw, last = self._live.raw, self._last
+        # A spare normal deviate can be used up without moving the generator.
+        if raw != last[0] or last[1]["has_gauss"]:
+            last = self._last = (raw, np.random.get_state(legacy=False))
+        return last[1]
+
+    def write(self, state: Any) -> None:
+        # A state with a spare deviate is read anew each time, so it is never passed over here.
+        if state is not self._last[1] or self.read() is not state:
+            np.random.set_state(state)
+            self._last = (b"", None)
+
+
+_numpy_state = _NumpyState()
+_WITHOUT_OWN_GENERATOR = (torch.device("cpu"), torch.device("meta"))
+
+
+def _repeatable_state(device: torch.device) -> torch.Tensor:
+    backend = torch.get_device_module(device)
+    state = backend.get_rng_state(device)
+    # cuDNN's RNNs keep their own dropout state, and seed it afresh only after the state is set.
+    backend.set_rng_state(state, device)
+    return state
+
+
+class RNGState:
+    """The global generators of torch, Python and NumPy, and those of `devices`."""
+
+    def __init__(self, devices: Sequence[torch.device] = ()) -> None:
+        self._devices = devices = [d for d in devices if d not in _WITHOUT_OWN_GENERATOR]
+        self.state = {
+            "torch": torch.default_generator.get_state(),
+            "devices": [_repeatable_state(device) for device in devices],
+            "python": random.getstate(),
+            "numpy": _numpy_state.read(),
+        }
+
+    @classmethod
+    def of(cls, state: dict[str, Any], devices: Sequence[torch.device] = ()) -> "RNGState":
+        stored = cls(devices)
+        stored.state = state
+        return stored
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.state["torch"])
+        for device, state in zip(self._devices, self.state["devices"], strict=False):
+            torch.get_device_module(device).set_rng_state(state, device)
+        random.setstate(self.state["python"])
+        _numpy_state.write(self.state["numpy"])
+
+    def has_moved(self) -> bool:
+        before, now = self.state, RNGState(self._devices).state
+        tensors = ([state["torch"], *state["devices"]] for state in (before, now))
+        return (
+            not all(map(torch.equal, *tensors))
+            or before["python"] != now["python"]
+            or pickle.dumps(before["numpy"]) != pickle.dumps(now["numpy"])
+        )
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
+@contextlib.contextmanager
+def seeded(seed: int, devices: list[torch.device]) -> Iterator[None]:
+    """Inside, the global generators start from `seed`. Afterwards they are as they were."""
+    before = RNGState(devices)
+    try:
+        torch.default_generator.manual_seed(seed)
+        for device in devices:
+            if device.type != "cpu":
+                state = torch.Generator(device).manual_seed(seed).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
+        random.seed(seed)
+        np.random.seed(seed)
+        yield
+    finally:
+        before.restore()
