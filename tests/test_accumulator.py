@@ -400,11 +400,12 @@ def test_predictions_come_in_order_after_a_real_oom(caplog):
 
 
 @cpu_only
-def test_a_stored_state_of_format_1_gives_its_split():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_gives_its_split(version):
     model, batch = mlp(hidden=512), classification(400)
     accumulator = Accumulator(model, memory_limit="1MiB")
     accumulator.load_state_dict(
-        torch.load(Path(__file__).parent / "fixtures/accumulator-format-1.pt")
+        torch.load(Path(__file__).parent / f"fixtures/accumulator-format-{version}.pt")
     )
     report = accumulator.backward(batch)
     assert (report.grad_accum, report.retries) == (12, 0)  # The probe alone would say 6.

@@ -101,6 +101,12 @@ def test_overhead_is_measured_for_one_and_four_micro_batches(tmp_path):
     assert [row["micro-batches"] for row in rows] == [1, 4, 1, 4]
 
 
+def test_two_ranks_are_timed_against_plain_ddp(tmp_path):
+    rows = in_own_process("ddp", tmp_path)["rows"]
+    assert [row["at most"] for row in rows] == [2.0, 1.05]
+    assert all(row["autoaccum ÷ plain"]["median"] > 0 for row in rows)
+
+
 def test_the_peers_are_set_up_fairly(tmp_path):
     for package in ("accelerate", "lightning", "transformers", "matplotlib"):
         pytest.importorskip(package)

@@ -1,26 +1,34 @@
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "autoaccum"
+CODE_MAP = (PACKAGE.parent / "docs/code-map.md").read_text()
+FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
-    {"__main__"},
-    {"cli"},
-    {"demo"},
-    {"__init__"},
+    *({name} for name in ("__main__", "cli", "demo", "__init__")),
     {"training", "diagnostics", "integrations"},
-    {"accumulator"},
-    {"step"},
-    {"memory"},
-    {"errors", "reports"},
+    *({name} for name in ("accumulator", "state", "passes", "step", "checks", "whole_loss")),
+    *({name} for name in ("loss", "parallel", "model", "layers", "rollback", "planning")),
+    *({name} for name in ("batch", "internals", "memory")),
+    {"errors", "reports", "arguments", "counts"},
 ]
+
+
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
 
 
 def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
-            yield node.module
+            folder = PACKAGE.parent / node.module.replace(".", "/")
+            for alias in node.names:
+                is_module = (folder / f"{alias.name}.py").exists()
+                yield f"{node.module}.{alias.name}" if is_module else node.module
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
@@ -28,7 +36,7 @@ def imports_of(path):
 def test_imports_point_down_the_layers():
     depth = {name: index for index, layer in enumerate(LAYERS) for name in layer}
     upward = []
-    for path in PACKAGE.rglob("*.py"):
+    for path in FILES:
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for module in imports_of(path):
             package, _, rest = module.partition(".")
@@ -38,8 +46,49 @@ def test_imports_point_down_the_layers():
     assert upward == []
 
 
+def test_no_file_or_folder_imports_one_that_imports_it():
+    files = {module_of(path): set(imports_of(path)) for path in FILES}
+    graphlib.TopologicalSorter(files).prepare()  # Raises if there is a cycle.
+    inner = {}
+    for module, imported in files.items():
+        if module.startswith("autoaccum.training."):
+            own = module.split(".")[2]
+            others = {name.split(".")[2] for name in imported if "autoaccum.training." in name}
+            inner.setdefault(own, set()).update(others - {own})
+    assert len(list(graphlib.TopologicalSorter(inner).static_order())) > 5
+
+
+def test_a_folder_has_ten_files_at_most():
+    folders = [path.parent for path in FILES if not path.name.startswith("__")]
+    assert {folder.name for folder in folders if folders.count(folder) > 10} == set()
+
+
+def test_the_accumulators_clients_touch_nothing_private():
+    touched = [
+        (path.name, node.attr)
+        for path in FILES
+        if path.relative_to(PACKAGE).parts[0] in ("training", "diagnostics", "integrations")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_")
+        if re.search(r"[aA]ccumulator|budget|strategy|reader", ast.unparse(node.value))
+    ]
+    assert touched == []
+
+
+def test_only_the_strategies_know_each_other():
+    concrete = {"autoaccum.parallel.ddp", "autoaccum.parallel.fsdp"}
+    knowing = [p for p in FILES if p.parent.name != "parallel" and concrete & set(imports_of(p))]
+    assert knowing == []
+
+
+def test_the_code_map_names_every_folder_and_only_files_that_exist():
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", CODE_MAP))
+    assert [n for n in named if not ((PACKAGE / n).exists() or (PACKAGE.parent / n).exists())] == []
+    assert {f"{path.parent.name}/" for path in PACKAGE.glob("*/__init__.py")} <= named
+
+
 def test_the_policy_is_plain_arithmetic():
-    assert set(imports_of(PACKAGE / "memory/policy.py")) <= sys.stdlib_module_names
+    assert set(imports_of(PACKAGE / "planning/policy.py")) <= sys.stdlib_module_names
 
 
 def test_importing_loads_nothing_heavy_and_leaves_logging_alone():

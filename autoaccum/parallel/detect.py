@@ -3,11 +3,12 @@
 import sys
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from autoaccum.memory.tracker import local_part
-from autoaccum.parallel.ddp import Replicated
+from autoaccum.parallel.consensus import require_shared
+from autoaccum.parallel.ddp import HiddenDDP, Replicated
 from autoaccum.parallel.strategy import Strategy
 
 
@@ -39,6 +40,12 @@ def is_parallel(model: nn.Module) -> bool:
     if composable and any(isinstance(module, composable.DDP) for module in model.modules()):
         raise ValueError("`replicate` cannot be retried safely. Use DistributedDataParallel.")
     return any(isinstance(module, DistributedDataParallel) for module in model.modules())
+
+
+def spread(model: nn.Module, trained: list[Tensor]) -> nn.Module:
+    """The model over all ranks: under DDP, unless the user has chosen."""
+    require_shared(trained, list(model.parameters()))
+    return model if is_parallel(model) else HiddenDDP(model)
 
 
 def strategy_for(model: nn.Module) -> Strategy:

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoaccum.memory.devices import device_of
-from autoaccum.parallel.consensus import require_shared
-from autoaccum.parallel.ddp import HiddenDDP
-from autoaccum.parallel.detect import is_parallel
+from autoaccum.parallel.detect import is_parallel, spread
 from autoaccum.planning.optimizers import parameters_of
 
 
@@ -74,9 +72,7 @@ def place(model: nn.Module, device: torch.device, optimizers: Iterable[Optimizer
         atexit.register(_leave)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return model
-    trained = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
-    require_shared(trained, list(model.parameters()))
-    return model if is_parallel(model) else HiddenDDP(model)
+    return spread(model, [p for optimizer in optimizers for p in parameters_of(optimizer)])
 
 
 def _leave() -> None:

@@ -79,7 +79,7 @@ class Run:
         self.clock.load_state_dict(saved["position"])
         self.record.load_state_dict(saved["history"])
         self.accumulator.load_state_dict(own["accumulator"])
-        callback_states.load(self.callbacks, own["callbacks"])
+        callback_states.load(self.callbacks, own["callbacks"], saved["version"])
         devices = (
             self.accumulator.budget.devices
             if own["device"] == self.accumulator.budget.device.type

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from autoaccum import Loss, verify
-from tests.step.losses import LOSSES, entropy, in_batch_negatives, masked, sequences
+from tests.loss.losses import LOSSES, entropy, in_batch_negatives, masked, sequences
 from tests.support import gradient, mlp
 
 

@@ -149,9 +149,10 @@ def test_a_full_disk_on_one_rank_loses_no_checkpoint(rank, size, tmp_path):
     assert relative_error(train(rank, size, tmp_path, "fsdp", steps=3), unbroken(1)) <= 1e-9
 
 
-def test_a_sharded_checkpoint_of_format_1_still_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_sharded_checkpoint_still_resumes(tmp_path, version):
     """Two ranks wrote it, with `train(kind="fsdp", steps=2)`."""
-    shutil.copytree(Path(__file__).parent / "sharded-format-1", tmp_path / "run")
+    shutil.copytree(Path(__file__).parent / f"sharded-format-{version}", tmp_path / "run")
     steps = []
     resumed = train(0, 1, tmp_path / "run", "plain", steps=3, callbacks=steps.append)
     assert len(steps) == 1

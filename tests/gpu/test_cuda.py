@@ -9,7 +9,7 @@ from torch import nn
 from autoaccum import Accumulator, BatchDoesNotFitError, Trainer, memory_limit
 from autoaccum.memory import nvml
 from tests.gpu.support import CUDA, limit, never_waiting, on_card, wide
-from tests.step.losses import LOSSES, sequences
+from tests.loss.losses import LOSSES, sequences
 from tests.support import (
     MIB,
     NO_PROBE,

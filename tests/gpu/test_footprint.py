@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from autoaccum import Accumulator, Trainer
 from benchmarks.launches import launches_in
 from tests.gpu.support import CUDA, limit, never_waiting, on_card, room_for, wide, without_values
-from tests.step.losses import LOSSES, sequences
+from tests.loss.losses import LOSSES, sequences
 from tests.support import MIB, NO_PROBE, assert_matches, classification, cross_entropy, mlp, unsplit
 
 pytestmark = pytest.mark.gpu

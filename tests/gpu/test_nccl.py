@@ -22,6 +22,7 @@ from tests.distributed.support import (
     spread,
     text,
 )
+from tests.gpu.support import never_waiting
 from tests.support import MIB, NO_PROBE, classification, cross_entropy, mlp, unsplit
 
 pytestmark = pytest.mark.gpu
@@ -126,3 +127,16 @@ def test_a_retried_backward_leaves_the_driver_room_for_nccl(rank, size):
         accumulator = Accumulator(model, grad_accum=NO_PROBE, reduction="mean")
         assert accumulator.backward(classification(7000)).retries
     assert min(free) > 300 * MIB
+
+
+@on_cards
+def test_a_steady_ddp_step_never_waits_for_the_card(rank, size):
+    plain, sizes = Tagger().cuda(), [7, 4][:size]
+    batch, model = text(sum(sizes)), spread(plain, "ddp")
+    own, accumulator = on_card(share(batch, sizes, rank)), Accumulator(model, grad_accum=2)
+    for _ in range(4):
+        accumulator.backward(own)
+    model.zero_grad()
+    with never_waiting():
+        report = accumulator.backward(own)
+    assert_joined(report, model, unsplit(plain, cross_entropy, on_card(batch)))

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from autoaccum import Accumulator, Auto, TwoStage
 from autoaccum.memory.tracker import _allocates
-from tests.step.losses import LOSSES, plain, sequences
+from tests.loss.losses import LOSSES, plain, sequences
 from tests.support import (
     Toy,
     classification,

@@ -33,7 +33,7 @@ def trainer(folder, model, duration, *callbacks):
         max_duration=duration,
         grad_accum="auto",
         memory_limit="1MiB",
-        callbacks=[EarlyStopping(), *callbacks],
+        callbacks=[*callbacks, EarlyStopping()],
         checkpoints=Checkpoints(folder, best="loss"),
     )
 

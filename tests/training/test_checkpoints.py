@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from autoaccum import Callback, Checkpoints
+from autoaccum import Callback, Checkpoints, EarlyStopping
 from tests.support import mlp, relative_error, weights
 from tests.training import format_fixture
 from tests.training.runs import AtStep, batches_of, noisy_run, outcome, plain_loop, trainer_of
@@ -236,8 +236,42 @@ def test_a_best_newer_than_the_checkpoint_survives_a_worse_rerun(tmp_path, crash
     assert (tmp_path / "best.pt").read_bytes() == best
 
 
-def test_a_format_1_checkpoint_keeps_loading_and_resuming(tmp_path):
-    shutil.copytree(Path(__file__).parent / "fixtures" / "format-1", tmp_path / "run")
+class Counting(Callback):
+    def __init__(self, key="count"):
+        self.state = {key: 0}
+
+    def on_step(self, trainer, report):
+        self.state = {key: count + 1 for key, count in self.state.items()}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_a_renamed_callback_gets_its_state_and_an_unrelated_one_does_not(tmp_path):
+    def run(duration, *callbacks):
+        options = {"max_duration": duration, "checkpoints": Checkpoints(tmp_path)}
+        trainer_of(mlp(), batches_of(2, 2), callbacks=callbacks, **options).fit(resume=True)
+
+    run("1ep", Counting())
+    unrelated, renamed = type("Other", (Counting,), {})("seen"), type("New", (Counting,), {})()
+    run("2ep", unrelated, renamed)
+    assert (unrelated.state, renamed.state) == ({"seen": 2}, {"count": 4})
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_early_stopping_gets_its_state_from_a_stored_checkpoint(tmp_path, version):
+    shutil.copytree(Path(__file__).parent / "fixtures" / f"format-{version}", tmp_path / "run")
+    trainer = format_fixture.trainer(tmp_path / "run", mlp(), "2ba", stopping := EarlyStopping())
+    (results,) = trainer.fit(resume=True).evaluations.values()
+    assert stopping.state_dict() == {"best": results["loss"], "misses": 0}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_keeps_loading_and_resuming(tmp_path, version):
+    shutil.copytree(Path(__file__).parent / "fixtures" / f"format-{version}", tmp_path / "run")
     model, data = format_fixture.model_and_batches()
     expected, losses = plain_loop(copy.deepcopy(model), data * 2)
     reports = []

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from autoaccum.training.checkpoint.storage import storable
 from autoaccum.training.reporting.callbacks import Callback, EarlyStopping
 
 Entry = dict[str, Any]
@@ -15,13 +16,16 @@ def _kind_of(callback: Callback) -> str:
 
 
 def save(callbacks: list[Callback]) -> list[Entry]:
-    return [{"kind": _kind_of(callback), "state": callback.state_dict()} for callback in callbacks]
+    return [
+        {"kind": _kind_of(c), "state": storable(c.state_dict(), f"{type(c).__name__}.state_dict()")}
+        for c in callbacks
+    ]
 
 
-def load(callbacks: list[Callback], saved: list[Entry]) -> None:
+def load(callbacks: list[Callback], saved: Any, version: int) -> None:
     """By kind and order. A class that was renamed is known by the keys of its state."""
     kinds = set(map(_kind_of, callbacks))
-    left, new = list(saved), []
+    left, new = _from_version_1(saved) if version == 1 else list(saved), []
     for callback in callbacks:
         kind = _kind_of(callback)
         # Version 1 did not tell our classes from a user's of the same name.
@@ -34,7 +38,7 @@ def load(callbacks: list[Callback], saved: list[Entry]) -> None:
         _give(callback, left, [entry["state"].keys() == keys for entry in left])
 
 
-def from_version_1(by_class: dict[str, list[Any]]) -> list[Entry]:
+def _from_version_1(by_class: dict[str, list[Any]]) -> list[Entry]:
     return [
         {"kind": _KINDS_IN_VERSION_1.get(name, name), "state": state}
         for name, states in by_class.items()

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from autoaccum.memory.oom import recognise
 from autoaccum.parallel.strategy import Strategy
-from autoaccum.training.checkpoint import callback_states, shards
+from autoaccum.training.checkpoint import shards
 
 FORMAT_VERSION = 2
 
@@ -104,8 +104,6 @@ def read(path: Path) -> dict[str, Any]:
             f"{path} has format version {state['version']}, but this release reads up to "
             f"{FORMAT_VERSION}. Upgrade autoaccum."
         )
-    for own in state["ranks"] if state["version"] == 1 else ():
-        own["callbacks"] = callback_states.from_version_1(own["callbacks"])
     if state["shards"]:
         state["shards"] = path.with_name(state["shards"])
         if problem := shards.find_damage(state["shards"]):

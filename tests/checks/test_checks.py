@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from autoaccum import Accumulator, Auto, Loss, SplitWarning, memory_limit
-from tests.step.losses import LOSSES, entropy, masked, penalty, rows_of, sequences, squares
+from tests.loss.losses import LOSSES, entropy, masked, penalty, rows_of, sequences, squares
 from tests.step.test_transaction import FailOnce
 from tests.support import (
     assert_matches,
@@ -62,14 +62,16 @@ def test_checks_thin_out_and_resume_on_schedule():
 
 
 @cpu_only
-def test_a_stored_state_of_format_1_keeps_what_its_checks_confirmed():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_keeps_what_its_checks_confirmed(version):
     def loss(model, batch):
         calls.append(None)
         return entropy(model, batch) + LOSSES["sum over a constant"](model, batch)
 
     calls, model = [], mlp()
     accumulator = Accumulator(model, loss, grad_accum=2)
-    stored = Path(__file__).parents[1] / "fixtures/accumulator-format-1-checked.pt"  # At step 4.
+    # At step 4.
+    stored = Path(__file__).parents[1] / f"fixtures/accumulator-format-{version}-checked.pt"
     accumulator.load_state_dict(torch.load(stored))
     assert not assert_exact(accumulator, model, loss, sequences(4)).whole_loss
     assert len(calls) == 2 + 2 + 1  # The counts, the gradients and the reference, but no check.

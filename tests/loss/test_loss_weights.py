@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from autoaccum import Accumulator, Loss, SplitWarning
-from tests.step.losses import (
+from tests.loss.losses import (
     LOSSES,
     entropy,
     in_batch_negatives,

@@ -11,7 +11,7 @@ from torch.distributions import Normal
 from torch.nn import functional as F
 
 from autoaccum import Accumulator, SplitWarning
-from tests.step.losses import entropy, masked, rows_of, sequences, squares
+from tests.loss.losses import entropy, masked, rows_of, sequences, squares
 from tests.support import classification, each_device, gradient, mlp, on_device, relative_error
 
 device = each_device()
