@@ -192,7 +192,7 @@ class Accumulator:
         if self._model.refresh():
             self._start_planning()
         count = len(batches) if isinstance(batches, list | tuple) else None
-        return strategy.roll_call(count, trains)
+        return strategy.roll_call(count, trains, not self._planners["training"].changes_batch)
 
     def _report(
         self,

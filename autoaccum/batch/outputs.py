@@ -1,5 +1,6 @@
 """Collects what micro-batches hand back, so that only successful attempts' outputs count."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,12 @@ class Outputs:
     def make_room(self, last_resort: bool) -> bool:
         """After an OOM, whether it has freed memory that may let the same plan fit."""
         return False
+
+    def join_early(self) -> None:
+        """Joins a call's only batch while an error can still be heard."""
+        if len(self._parts) > 1:
+            with uncounted() if self.offloading else contextlib.nullcontext():
+                self._parts = [(self._join(), sum(samples for _, samples in self._parts))]
 
     def commit(self) -> None:
         self._committed = len(self._parts)

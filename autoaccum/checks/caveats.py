@@ -26,6 +26,12 @@ class Caveats:
                 warnings.warn(text, SplitWarning, stacklevel=_depth_of_user_code())
                 self._warned.add(topic)
 
+    def may_warn(self, objective: Objective) -> bool:
+        """Of a topic that need not be the same on all ranks."""
+        return bool(objective.sideways_rows and "outputs" not in self._warned) or (
+            "batchnorm" not in self._warned and _has_ungrouped_batchnorm(objective)
+        )
+
     def _find(
         self, objective: Objective, totals: Totals, obstacle: str | None, ran_whole: bool
     ) -> Iterator[tuple[str, str]]:
@@ -42,14 +48,18 @@ class Caveats:
                 f"An output has {rows:.0f} rows whatever the number of samples, which does not "
                 "show where they lie. Return it with a row per sample: `output.movedim(1, 0)`.",
             )
-        model = objective.model
-        if not model.batchnorm and any(map(uses_batch_statistics, model.modules)):
+        if _has_ungrouped_batchnorm(objective):
             yield (
                 "batchnorm",
                 "BatchNorm now takes its statistics from each micro-batch, so the update depends "
                 "on the split. Pass `batchnorm_group=32` (or another size) to make it the same for "
                 "every split, or put those layers in eval mode.",
             )
+
+
+def _has_ungrouped_batchnorm(objective: Objective) -> bool:
+    model = objective.model
+    return not model.batchnorm and any(map(uses_batch_statistics, model.modules))
 
 
 def _depth_of_user_code() -> int:

@@ -141,6 +141,10 @@ class Way:
     def roll_back(self) -> None:
         self._schedule.roll_back()
 
+    def may_warn(self) -> bool:
+        """On this rank alone."""
+        return self._known.caveats.may_warn(self.objective)
+
     def tell_user(self, totals: Totals) -> None:
         """Ends a call with what it has cost, and with where it is not exact."""
         objective, facts = self.objective, self._known.whole

@@ -38,7 +38,7 @@ class _Fatal(BaseException):
 class _Roll(NamedTuple):
     several: bool
     some_have: bool
-    some_lack: bool
+    is_irregular: bool
 
 
 class Distributed(Strategy):
@@ -55,6 +55,7 @@ class Distributed(Strategy):
         self._noticed = 0, 0
         self._is_regular = False  # Whether every rank had one batch in the last training step.
         self._is_ahead = False  # Whether this one has taken that for granted, and not yet voted.
+        self._is_reducing = False  # From the last vote to the end of the gradients' reduction.
         self._early: _Roll | None = None  # The answer to the next step's roll call.
 
     def refuse_synced_layers(self) -> None:
@@ -64,11 +65,13 @@ class Distributed(Strategy):
                 "Keep plain BatchNorm and pass `batchnorm_group=`."
             )
 
-    def roll_call(self, batches: int | None, trains: bool) -> bool:
+    def roll_call(self, batches: int | None, trains: bool, can_repeat: bool = True) -> bool:
         """It is skipped after a regular step. The first vote shows if that was right."""
         early, self._early, self.is_settled = self._early, None, False
-        self._is_ahead = trains and batches == 1 and self._is_regular
-        return False if self._is_ahead else (early or self._call_roll(batches, trains)).several
+        self._is_ahead = trains and can_repeat and batches == 1 and self._is_regular
+        if self._is_ahead:
+            return False
+        return (early or self._call_roll(batches, trains, can_repeat)).several
 
     def others_go_on(self) -> bool:
         roll = self._call_roll(0, trains=True)
@@ -117,23 +120,28 @@ class Distributed(Strategy):
         except _Fatal as fatal:
             raise known_to_all(RuntimeError(str(fatal))) from None
         except BaseException as error:
+            if self._is_reducing:  # The others are in the reduction, and cannot hear a vote.
+                self._is_reducing = False
+                known_to_all(error)
             if not getattr(error, "known_to_all_ranks", False):
                 known_to_all(error)
                 with contextlib.suppress(_Fatal, RuntimeError):  # The others may be gone already.
                     self._cast(_FATAL, cause=f"{type(error).__name__}: {error}")
             raise
 
-    def _call_roll(self, batches: int | None, trains: bool) -> _Roll:
-        answers = self.vote(batches is None or batches > 1, batches != 0, batches == 0)
+    def _call_roll(self, batches: int | None, trains: bool, can_repeat: bool = True) -> _Roll:
+        several = batches is None or batches > 1
+        answers = self.vote(several, batches != 0, batches != 1 or not can_repeat)
         roll = _Roll(*map(bool, answers))
         if trains and roll.some_have:
-            self._is_regular = not (roll.several or roll.some_lack)
+            self._is_regular = not roll.is_irregular
         return roll
 
     def _cast(
         self, status: int, place: int = 0, numbers: Sequence[float] = (), cause: str | None = None
     ) -> np.ndarray:
         was_ahead, self._is_ahead, self.is_settled = self._is_ahead, False, False
+        self._is_reducing = False
         own = [status, place, was_ahead, *super().noticed(), *numbers]
         ballots = np.zeros((self.size, _NUMBERS + MOST_NUMBERS))
         ballots[self.rank, : len(own)] = own

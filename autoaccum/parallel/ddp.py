@@ -87,7 +87,7 @@ class Replicated(Distributed):
         if sums is not None:
             self._ddp.process_group.allreduce([sums]).wait()
             tensors = list(sums.unbind())
-        self.is_settled = all(row[1] for row in rows)
+        self.is_settled = self._is_reducing = all(row[1] for row in rows)
         return [Packed(packed.layout, row[2:], tensors) for row in rows]
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
@@ -108,6 +108,7 @@ class Replicated(Distributed):
             self._run_reducer()
         except BaseException as error:
             raise known_to_all(error) from None  # The others are inside it, and cannot hear a vote.
+        self._is_reducing = False
         for index in unused:
             self._trained[index].grad = None
 

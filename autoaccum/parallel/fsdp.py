@@ -74,8 +74,8 @@ class Sharded(Distributed):
     def alone(self, work: Any) -> None:
         return None
 
-    def roll_call(self, batches: int | None, trains: bool) -> bool:
-        return super().roll_call(batches, trains=False)  # It votes too often to gain by skipping.
+    def roll_call(self, batches: int | None, trains: bool, can_repeat: bool = True) -> bool:
+        return super().roll_call(batches, trains, False)  # It votes too often to gain by skipping.
 
     def next_batch(
         self, batch: Batch | None, read: Callable[[Any], Batch]

@@ -58,7 +58,7 @@ class Strategy:
     def add_up(self, packed: Packed | None, leaves: list[Tensor] | None) -> list[Packed] | None:
         """Each rank's figures, with the tensors added up, or None if they have to be gathered.
 
-        With `leaves`, nothing that can fail is left to do before their gradients are reduced.
+        With `leaves`, only scaling is left to do before their gradients are reduced.
         """
         return None
 
@@ -111,8 +111,11 @@ class Strategy:
         """`work`, if a rank can run the model as it likes without hanging the others."""
         return work
 
-    def roll_call(self, batches: int | None, trains: bool) -> bool:
-        """Begins a step, with so many batches if that is known. True if a rank may have several."""
+    def roll_call(self, batches: int | None, trains: bool, can_repeat: bool = True) -> bool:
+        """Begins a step, with so many batches if that is known. True if a rank may have several.
+
+        A step that `can_repeat` may be `Recalled`.
+        """
         return batches is None or batches > 1
 
     def others_go_on(self) -> bool:

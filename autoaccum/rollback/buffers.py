@@ -120,7 +120,7 @@ class SavedBuffers:
         self._copies: list[Tensor] = []
         self._root = _key(modules[0], _FROZEN)
         self._has_frozen = self._root not in changes.compared
-        self._was_restored = False
+        self.was_restored = False
         self._later: weakref.WeakKeyDictionary[nn.Module, SavedBuffers] | None = None
         for module in modules:
             for name, buffer in module._buffers.items():
@@ -166,7 +166,7 @@ class SavedBuffers:
             _Uncopied(key, p) for key, p in _frozen(self.attributes.modules) if id(p) not in held
         ]
         self._uncopied += added
-        if self._was_restored:
+        if self.was_restored:
             self._changes.assumed.update(large.key for large in added)
         self._copy_to_host(added)
 
@@ -188,7 +188,7 @@ class SavedBuffers:
     def restore(self) -> None:
         for later in self._included():
             later.restore()
-        self._was_restored = True
+        self.was_restored = True
         self.attributes.restore()
         self._find_changes()
         for large in self._uncopied:

@@ -33,6 +33,10 @@ class Gradients:
         self._held_sums: dict[Hashable, Sums] = {}
         self.adopt(leaves)
 
+    @property
+    def has_sums(self) -> bool:
+        return any(self._open_sums.values())
+
     def adopt(self, leaves: Iterable[Tensor]) -> None:
         for leaf in leaves:
             if id(leaf) not in self.leaves:

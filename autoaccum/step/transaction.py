@@ -108,7 +108,8 @@ class Transaction:
             self.outputs.restore_order(plan.rows)
         if backward:
             backward.end_passes(is_first_batch=not self.totals.parts)
-            if plan.weighting is Weighting.ONE_PASS and not self.is_stream:
+            if self.strategy.size > 1 and self._may_settle(plan):
+                self.outputs.join_early()
                 leaves = list(backward.gradients.leaves.values())
         if way:
             if not result.is_joined:
@@ -159,3 +160,12 @@ class Transaction:
         self.backward.gradients.drop_held()
         self.outputs.clear()
         self._start.restore()
+
+    def _may_settle(self, plan: Plan) -> bool:
+        """Whether nothing that could fail or warn on this rank alone is left after the totals."""
+        assert self.way and self.backward
+        return (
+            plan.weighting is Weighting.ONE_PASS
+            and not (self.is_stream or self._before.buffers.was_restored)
+            and not (self.backward.gradients.has_sums or self.way.may_warn())
+        )

@@ -98,11 +98,16 @@ def test_the_trainer_adds_a_vote_only_for_a_callback_that_may_stop_it(rank, size
         assert made_by(14, callbacks) - made_by(10, callbacks) == 4 * each
 
 
-@pytest.mark.parametrize("batches", [[1, 0, 1], [1, 1, 2], [0, 2, 1], [0, 0, 1]], ids=str)
+@pytest.mark.parametrize(
+    ("batches", "in_place"),
+    [([1, 0, 1], False), ([1, 1, 2], False), ([0, 2, 1], False), ([0, 0, 1], True)],
+    ids=str,
+)
 @on_ranks(3)
-def test_a_rank_with_more_or_fewer_batches_recalls_the_others(rank, size, batches):
+def test_a_rank_with_more_or_fewer_batches_recalls_the_others(rank, size, batches, in_place):
     def loss(model, batch):
-        batch[0].add_(1).remainder_(7)  # In place, so a second run needs the original.
+        if in_place:  # A second run would need the original.
+            batch[0].add_(1).remainder_(7)
         return cross_entropy(model, batch)
 
     plain, batch = Tagger(), text(2 * sum(batches))
@@ -180,3 +185,16 @@ def test_a_signal_to_one_rank_travels_with_the_steps_vote(rank, size):
     with pytest.raises(SystemExit):
         trainer.fit()
     assert trainer.step == 6
+
+
+@on_ranks(2)
+def test_outputs_that_one_rank_cannot_join_fail_the_same_step_on_all(rank, size):
+    def loss(model, batch):
+        extra = [0.0] * (len(batch[0]) if is_broken and rank else 1)
+        return cross_entropy(model, batch), tuple(extra)
+
+    is_broken, model, own = False, spread(Tagger(), "ddp"), text(3)
+    accumulator, is_broken = steady(model, own, loss, grad_accum=2), True
+    with pytest.raises(ValueError if rank else RuntimeError, match="zip"):
+        accumulator.backward(own)
+    assert all(parameter.grad is None for parameter in model.parameters())
