@@ -41,7 +41,8 @@ class FailOnce(TorchDispatchMode):
             return func(*args) if isinstance(args[0], torch.Tensor) else args[0]
         kwargs = kwargs or {}
         on_the_meta_device = str(kwargs.get("device")) == "meta"
-        if _allocates(func) and not on_the_meta_device:
+        is_a_question = func is torch.ops.aten.is_pinned.default
+        if _allocates(func) and not (on_the_meta_device or is_a_question):
             self.left -= 1
             if self.left == -1:
                 raise oom()
