@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from autoaccum import state as saved
 from autoaccum.arguments import as_list
-from autoaccum.batch.batch import BatchReader, SplitBatch
 from autoaccum.batch.containers import map_tensors
 from autoaccum.batch.outputs import DeviceOutputs, Outputs
+from autoaccum.batch.reader import BatchReader, SplitBatch
 from autoaccum.checks.caveats import Caveats
 from autoaccum.checks.way import KnownLoss, MayBeOneBatch, Way
 from autoaccum.internals.modes import eval_mode, with_gradients
@@ -88,7 +88,7 @@ class Accumulator:
         loss = choose_loss(compute_loss, criterion)
         self.strategy = strategy = strategy_for(model)
         self._model = TrackedModel(strategy.unwrap(model), batchnorm_group, precision)
-        self.reader = BatchReader(split_batch, batchnorm_group or 1)
+        self.reader = BatchReader(split_batch, batchnorm_group or 1, _config_of(model))
         self._optimizers, self._limit, self._scaler = as_list(optimizers), memory_limit, scaler
         self._start_planning()
         self._in_stages = isinstance(loss, TwoStage)
@@ -99,6 +99,7 @@ class Accumulator:
             raise ValueError(
                 f"{self._whole_by} cannot be retried safely. {strategy.why_not_whole}."
             )
+        self.reader.cuts_documents = not (reduction or self._in_stages)  # No check would run.
         caveats = Caveats(self._HOW_TO_DECLARE)
         known = partial(KnownLoss.new, strategy=strategy, reader=self.reader, caveats=caveats)
         self._losses = {"training": known(Objective(self._model, loss, reduction, trains=True))}
@@ -151,10 +152,10 @@ class Accumulator:
 
     def state_dict(self) -> dict[str, Any]:
         """What has been learned about the memory and the loss, as plain values."""
-        return saved.save(self._planners, self._losses)
+        return saved.save(self._planners, self._losses, self.reader)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        saved.load(state, self._planners, self._losses)
+        saved.load(state, self._planners, self._losses, self.reader)
 
     def cost(self, batch: Any) -> Cost:
         """The memory that training's micro-batches take, from trials that are rolled back."""
@@ -177,7 +178,7 @@ class Accumulator:
         self.budget = budget = Budget(model.module, model.devices, self._optimizers, self._limit)
         self.strategy.memory = budget.memory
         self._placement = Placement(budget, self.strategy.size)
-        automatic = setting if isinstance(setting, Auto) else Auto()
+        automatic = setting if isinstance(setting, Auto) else Auto(trim_padding=False)
         self._planners = {
             "training": Planner(setting, budget, self.reader.group, "grad_accum"),
             "evaluation": Planner(automatic, budget, 1, "evaluation split"),
@@ -276,3 +277,8 @@ def _listed_if_one(batches: Iterable[Any]) -> Iterable[Any]:
 
 def _copy_of_data(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.requires_grad else tensor.clone()
+
+
+def _config_of(model: nn.Module) -> Any:
+    """That of the outermost Transformers model, inside any wrappers."""
+    return next((m.config for m in model.modules() if "config" in vars(m)), None)

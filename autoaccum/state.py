@@ -5,6 +5,7 @@ import copy
 import math
 from typing import Any
 
+from autoaccum.batch.reader import BatchReader
 from autoaccum.checks.way import KnownLoss
 from autoaccum.loss.terms import Role, Rule
 from autoaccum.loss.trust import Trust
@@ -27,23 +28,28 @@ _POLICY = _same("good", "bad", "wait", "relieved", "best", "recompute_from")
 _COSTS = _same("by_size", "failed_from", "rough", "shares")
 _RULE = _same("reduction", "opened", "constant")
 _ROLE = _same("kind", "inverted", "offset", "floor", "mask", "untested", "unit")
+_TRIMMING = _same("steps", "allowed", "refused", "tries")
 _TRUST = _same("doubt", "suspicion", "samples", "rechecks")
 _TRUST_SETS = _same("confirmed", "structures", "graphs")
 
 
-def save(planners: dict[str, Planner], losses: dict[str, KnownLoss]) -> State:
+def save(planners: dict[str, Planner], losses: dict[str, KnownLoss], reader: BatchReader) -> State:
     return {
         "version": VERSION,
+        "cuts_documents": reader.cuts_documents,
         "memory": {name: _save_memory(planner) for name, planner in planners.items()},
         "loss": {name: _save_loss(known) for name, known in losses.items()},
     }
 
 
-def load(state: State, planners: dict[str, Planner], losses: dict[str, KnownLoss]) -> None:
+def load(
+    state: State, planners: dict[str, Planner], losses: dict[str, KnownLoss], reader: BatchReader
+) -> None:
     if state.get("version") == 1:
         state = _from_version_1(state)
     if state.get("version") != VERSION:
         raise ValueError("This is not an Accumulator's state, or a newer release wrote it.")
+    reader.cuts_documents &= state.get("cuts_documents", True)
     for name, planner in planners.items():
         _load_memory(planner, state["memory"][name])
     for name, known in losses.items():
@@ -91,6 +97,7 @@ def _save_loss(known: KnownLoss) -> State:
     return {
         "counts_first": objective.counts_first,
         "replays_all": whole.replays_all,
+        "trimming": _stored(known.trimming, _TRIMMING),
         "checks": None if objective.is_declared else checks,
     }
 
@@ -98,6 +105,7 @@ def _save_loss(known: KnownLoss) -> State:
 def _load_loss(known: KnownLoss, state: State) -> None:
     objective, whole, checks = known.objective, known.whole, state["checks"]
     objective.counts_first, whole.replays_all = state["counts_first"], state["replays_all"]
+    vars(known.trimming).update(_fields(state.get("trimming", {}), _TRIMMING))
     if checks is None or objective.is_declared:
         return
     objective.steps, objective.breaks_in_parts = checks["steps"], checks["breaks_in_parts"]

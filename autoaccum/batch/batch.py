@@ -1,15 +1,16 @@
 """One batch from the loader: counts it, cuts it and moves its micro-batches to the device."""
 
+import bisect
 import functools
 import itertools
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from autoaccum.arguments import is_count
 from autoaccum.batch.containers import (
     children,
     moved,
@@ -18,11 +19,10 @@ from autoaccum.batch.containers import (
     tensor_on,
     tensors_in,
 )
-from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows, Take
+from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows, Take, rows_of
+from autoaccum.batch.padding import Trim
 from autoaccum.memory import host
 from autoaccum.memory.tracker import bytes_of
-
-SplitBatch = Callable[[Any], tuple[int, Callable[[slice], Any]]]
 
 _SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a copy of the batch.
 _HAS_GRAPH = (
@@ -55,10 +55,21 @@ def count_rows(rows: Rows) -> int:
     return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
 
 
+class Samples(NamedTuple):
+    """Where the samples lie in a batch that does not simply have a row for each."""
+
+    number: int
+    take: Take
+    lengths: np.ndarray | None = None  # If they are documents that are packed into one row.
+    takes_indices: bool = True
+
+
 @dataclass(slots=True)
 class MicroBatch:
     data: Any
     samples: int
+    batch: "Batch"
+    rows: Rows
     real: bool = True  # False if it runs only to keep step with the other ranks.
 
 
@@ -66,20 +77,21 @@ class Batch:
     borrowed = False  # From another rank, only to keep step with it.
     leaves: tuple[torch.Tensor, ...] = ()  # Inputs that get gradients of their own.
     refusal: str | None = None  # Why it cannot be cut. Harmless while it fits whole.
+    labelled: np.ndarray | None = None  # Which labels count, once that has been read.
     _originals: dict[int, torch.Tensor] | None = None  # Copies on the host, by the tensors' ids.
 
-    def __init__(
-        self, data: Any, layout: Layout, split_batch: SplitBatch | None, group: int
-    ) -> None:
-        self.data, self.group = data, group
-        flat = None if split_batch else layout.flat_fields(data)
+    def __init__(self, data: Any, layout: Layout, samples: Samples | None, group: int) -> None:
+        """Without `samples`, the `layout` finds them."""
+        self.data, self.group, self.lengths = data, group, samples.lengths if samples else None
+        self.takes_indices = samples is None or samples.takes_indices
+        flat = None if samples else layout.flat_fields(data)
         self.tensors = flat or list(tensors_in(data))
         self._is_flat = flat is not None
         try:
             if flat:
                 self.samples = flat[0].shape[0]
-            elif split_batch:
-                self.samples, self._take = _checked(split_batch(data))
+            elif samples:
+                self.samples, self._take = samples.number, samples.take
             else:
                 self.samples, self._take = layout.read(data)
         except AmbiguousBatch as error:
@@ -100,21 +112,41 @@ class Batch:
     def cut(self, parts: int) -> Sequence[slice]:
         if parts > 1 and self.refusal:
             raise ValueError(self.refusal)
-        return cut_rows(self.samples, parts, self.group)
+        if self.lengths is None:
+            return cut_rows(self.samples, parts, self.group)
+        return _cut_by_size(self.lengths, min(parts, self.samples))
+
+    def merge_documents(self) -> None:
+        """Makes a packed row one sample after all."""
+        if self.lengths is not None:
+            self.unit_size *= self.samples
+            self.samples, self.units, self.lengths = 1, 1, None
+
+    def typical(self, samples: int) -> Rows:
+        """So many samples that take about their share of the batch's memory."""
+        if self.lengths is None:
+            return slice(0, samples)
+        return [int(np.abs(self.lengths - self.lengths.mean()).argmin())] * samples
 
     def take(self, rows: Rows) -> Any:
         if rows == slice(0, self.samples):
             return self.data
         if self._is_flat:
-            return rebuilt(self.data, [tensor[rows] for tensor in self.tensors])
+            return rebuilt(self.data, [rows_of(tensor, rows) for tensor in self.tensors])
         return self._take(rows)
 
-    def on_device(self, rows: Rows, device: torch.device, duplicate: bool = False) -> Any:
+    def on_device(
+        self, rows: Rows, device: torch.device, duplicate: bool = False, trim: Trim | None = None
+    ) -> Any:
         """Some samples on `device`. A duplicate is safe from changes in place."""
+        if trim:
+            return moved(trim.applied_to(self.take(rows)), device, duplicate)
         if not self._is_flat:
             return moved(self.take(rows), device, duplicate)
         whole = rows == slice(0, self.samples)
-        fields = [tensor_on(t if whole else t[rows], device, duplicate) for t in self.tensors]
+        fields = [
+            tensor_on(t if whole else rows_of(t, rows), device, duplicate) for t in self.tensors
+        ]
         return rebuilt(self.data, fields)
 
     def keep_original(self, device: torch.device) -> None:
@@ -155,28 +187,20 @@ class Batch:
         return max(1, len(data)) if countable else 1
 
 
-class BatchReader:
-    """Makes a `Batch` of what a loader gives."""
+def _cut_by_size(sizes: np.ndarray, parts: int) -> list[slice]:
+    """Consecutive samples, none empty, whose largest part is as small as can be."""
+    ends = np.cumsum(sizes)
 
-    def __init__(self, split_batch: SplitBatch | None, group: int) -> None:
-        self.group = group  # Samples that stay together.
-        self._layout, self._split_batch = Layout(), split_batch
+    def starts_within(most: int) -> list[int]:
+        starts = [0]
+        while len(starts) < parts:
+            stop = int(np.searchsorted(ends, ends[starts[-1]] - sizes[starts[-1]] + most, "right"))
+            starts.append(min(stop, len(sizes) - parts + len(starts)))
+        return starts
 
-    def read(self, data: Any, grouped: bool = True) -> Batch:
-        return Batch(data, self._layout, self._split_batch, self.group if grouped else 1)
+    def is_enough(most: int) -> bool:
+        return sizes[starts_within(most)[-1] :].sum() <= most
 
-
-def _take_slice(take: Callable[[slice], Any], rows: Rows) -> Any:
-    if not isinstance(rows, slice):
-        raise TypeError("`split_batch` takes slices, so this batch's samples must stay in order.")
-    return take(rows)
-
-
-def _checked(layout: Any) -> tuple[int, Take]:
-    is_pair = isinstance(layout, tuple) and len(layout) == 2
-    if is_pair and callable(layout[1]) and (is_count(layout[0]) or layout[0] == 0):
-        return layout[0], functools.partial(_take_slice, layout[1])
-    raise TypeError(
-        "`split_batch(batch)` must return the number of samples and a function that takes a slice "
-        "of them, such as `len(y), lambda rows: (x[:, rows], y[rows])`."
-    )
+    least = int(sizes.max())
+    most = least + bisect.bisect_left(range(least, int(ends[-1])), True, key=is_enough)
+    return list(itertools.starmap(slice, itertools.pairwise([*starts_within(most), len(sizes)])))

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch, BatchReader
+from autoaccum.batch.batch import Batch
 from autoaccum.batch.containers import children, is_sequence, map_leaves, on_host, rebuilt
+from autoaccum.batch.reader import BatchReader
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import uncounted
 

@@ -202,7 +202,7 @@ class Layout:
         if node.counts is None:
             return lambda rows: value
         if node.nodes is None:
-            return value.__getitem__
+            return lambda rows: rows_of(value, rows)
         if is_sequence(value) and self._by_item(node, samples, itemwise):
             return lambda rows: type(value)(_items(value, rows))
         takers = [self._taker(child, samples, itemwise) for child in node.nodes]
@@ -218,6 +218,12 @@ class Layout:
         if itemwise or samples == 1 or _stacks(node.value):
             return itemwise or samples == 1
         raise AmbiguousBatch(_two_readings(node))
+
+
+def rows_of(array: Any, rows: Rows) -> Any:
+    if isinstance(rows, list) and getattr(array, "is_cuda", False):  # A list would make it wait.
+        return array[torch.tensor(rows, device="cpu").to(array.device, non_blocking=True)]
+    return array[rows]
 
 
 def _items(values: Any, rows: Rows) -> Any:

@@ -1,15 +1,15 @@
 """Collects what micro-batches hand back, so that only successful attempts' outputs count."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from autoaccum.batch.containers import joined, map_tensors, on_host, tensors_in
-from autoaccum.batch.layout import Layout, Rows
+from autoaccum.batch.containers import children, joined, map_tensors, on_host, rebuilt, tensors_in
+from autoaccum.batch.layout import Rows, rows_of
 from autoaccum.internals.modes import replays_cuda_graphs
 from autoaccum.memory.base import Memory
 from autoaccum.memory.oom import outlasting_oom
@@ -32,15 +32,29 @@ class Outputs:
     def add(self, output: Any, samples: int) -> None:
         self._parts.append((output, samples))
 
-    def restore_order(self, cuts: Sequence[Rows]) -> None:
-        """Puts the attempt's outputs in their batch's order, given each micro-batch's samples."""
-        order = np.r_[tuple(cuts)]
-        if len(self._parts) > self._committed:
-            output = joined(*zip(*self._parts[self._committed :], strict=True))
-            samples, take = Layout().read(output)
-            if samples != len(order):
-                raise ValueError("Outputs need a row per sample to be put back in order.")
-            self._parts[self._committed :] = [(take(order.argsort().tolist()), samples)]
+    def restore_order(self, cuts: Sequence[Rows], widen: Callable[[Any, int], Any] | None) -> None:
+        """Joins the attempt's outputs in their batch's order, given each micro-batch's samples.
+
+        `widen(outputs, index)` gives one's back the columns that it lost.
+        """
+        parts, order = self._parts[self._committed :], np.r_[tuple(cuts)].argsort().tolist()
+        if not parts:
+            return
+        if len(parts) != len(cuts):
+            raise ValueError("Only some micro-batches gave outputs, so they have no order.")
+        with uncounted() if self.offloading else contextlib.nullcontext():
+            outputs = [widen(own, i) if widen else own for i, (own, _) in enumerate(parts)]
+            output = _reordered(joined(outputs, [samples for _, samples in parts]), order)
+        self._parts[self._committed :] = [(output, len(order))]
+
+    def repack(self, lengths: list[int]) -> None:
+        """Joins the attempt's outputs into one row again, given each micro-batch's tokens."""
+        parts = [outputs for outputs, _ in self._parts[self._committed :]]
+        if len(parts) == len(lengths) > 1:
+            with uncounted() if self.offloading else contextlib.nullcontext():
+                by_token = [_turned(own, (1, n)) for own, n in zip(parts, lengths, strict=True)]
+                parts = [_turned(joined(by_token, lengths), (sum(lengths), 1))]
+        self._parts[self._committed :] = [(outputs, 1) for outputs in parts]
 
     def make_room(self, last_resort: bool) -> bool:
         """After an OOM, whether it has freed memory that may let the same plan fit."""
@@ -128,3 +142,19 @@ def owning_its_memory(tensor: Tensor) -> Tensor:
     plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
     is_part = plain and tensor.untyped_storage().nbytes() > bytes_of([tensor])
     return tensor.clone() if is_part or replays_cuda_graphs(tensor.device) else tensor
+
+
+def _reordered(value: Any, order: list[int]) -> Any:
+    """Whatever has a row or an item for each sample. The rest has one for each micro-batch."""
+    if isinstance(value, Tensor | np.ndarray):
+        return rows_of(value, order) if len(value) == len(order) else value
+    if (items := children(value)) is None:
+        return value
+    are_fields = all(getattr(item, "shape", ())[:1] == (len(order),) for _, item in items)
+    if isinstance(value, list) and len(value) == len(order) and not are_fields:
+        return [value[index] for index in order]
+    return rebuilt(value, [_reordered(item, order) for _, item in items])
+
+
+def _turned(outputs: Any, shape: tuple[int, int]) -> Any:
+    return map_tensors(lambda t: t.transpose(0, 1) if t.shape[:2] == shape else t, outputs)

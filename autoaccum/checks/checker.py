@@ -8,12 +8,15 @@ import dataclasses
 import logging
 import math
 
-from autoaccum.batch.batch import Batch, BatchReader, cut_rows
+from autoaccum.batch.batch import Batch, cut_rows
 from autoaccum.batch.joining import copy_on_host, join_batches
+from autoaccum.batch.reader import BatchReader
+from autoaccum.checks import opaque
 from autoaccum.checks.comparison import Comparison, Finding
 from autoaccum.checks.stand_ins import StandIns
+from autoaccum.loss.labels import READINGS
 from autoaccum.loss.objective import Objective
-from autoaccum.loss.terms import Key, Role
+from autoaccum.loss.terms import WHOLE, Key, Role, Rule
 from autoaccum.memory.oom import recognise
 from autoaccum.memory.tracker import Tracker, bytes_of
 from autoaccum.parallel.strategy import Failure, Strategy
@@ -48,6 +51,7 @@ class Checker:
         before: Snapshot,
         wanted: set[Key],
         earlier: list[Batch],
+        rule: Rule,
     ) -> Finding:
         """The same finding on every rank, about `batch` and if possible the `earlier` ones too.
 
@@ -64,19 +68,22 @@ class Checker:
         is_single = batch is not None and batch.samples == 1
         if batch and is_single:  # Twice over, it shows how the counts add up, though not coupling.
             batch = join_batches(reader, [batch, batch])
-        finding = (
-            self._check_own(batch, size, before, wanted) if batch else Finding(self.objective.rule)
-        )
+        finding = self._check_own(batch, size, before, wanted, rule) if batch else Finding(rule)
         if is_single:
             finding.errors.clear()
         return _merged(self.strategy.gather(finding))
 
-    def _check_own(self, batch: Batch, size: int, before: Snapshot, wanted: set[Key]) -> Finding:
+    def _check_own(
+        self, batch: Batch, size: int, before: Snapshot, wanted: set[Key], rule: Rule
+    ) -> Finding:
         before.buffers.watch_frozen()
         modules = self.objective.model.modules
         bare = [p for p in parameters_in(modules) if p.is_leaf and p.grad is None]
         try:
-            finding = _Check(self, batch, size, before).run(wanted)
+            if rule.reduction in READINGS:
+                finding = self._check_by_labels(batch, size, before, rule)
+            else:
+                finding = _Check(self, batch, size, before, rule).run(wanted)
             if any(parameter.grad is not None for parameter in bare):
                 finding.doubt = "it calls `backward` itself"
             return finding
@@ -85,6 +92,19 @@ class Checker:
                 parameter.grad = None
             self.strategy.reset()
             before.restore()
+
+    def _check_by_labels(self, batch: Batch, size: int, before: Snapshot, rule: Rule) -> Finding:
+        strategy = self.strategy.lockstep
+        reading = strategy.attempt(lambda: opaque.likeliest_reading(self.objective, batch, before))
+        strategy.reset()
+        # Only where the loss is known to take an ignored label is it safe to give it more.
+        if ignores_some := opaque.ignores_some(batch):
+            batch = opaque.thinned(batch, self.reader)
+        start = Rule(rule.reduction if isinstance(reading, Failure) else reading)
+        finding = _Check(self, batch, size, before, start).run({WHOLE})
+        if WHOLE in rule.roles or (ignores_some and finding.confirmed):
+            finding.rule.roles[WHOLE] = Role("count")
+        return finding
 
 
 def _merged(findings: list[Finding]) -> Finding:
@@ -102,17 +122,19 @@ def _merged(findings: list[Finding]) -> Finding:
 
 
 class _Check:
-    def __init__(self, checker: Checker, batch: Batch, size: int, before: Snapshot) -> None:
+    def __init__(
+        self, checker: Checker, batch: Batch, size: int, before: Snapshot, rule: Rule
+    ) -> None:
         self._checker, self._objective = checker, checker.objective
         self._batch, self._size, self._before = batch, size, before
         self._model, self._strategy = self._objective.model, checker.strategy.lockstep
-        self._finding = Finding(self._objective.rule)
+        self._finding = Finding(rule)
         self._elements = batch.unit_size / batch.group  # Per sample.
         self._error: str | None = None  # Of the latest comparison, unless it was an OOM.
 
     def run(self, wanted: set[Key]) -> Finding:
         finding, few = self._finding, self._first_few()
-        if few and few.is_declared:
+        if finding.is_declared:
             return finding
         error = None if few else self._error
         if not finding.doubt and (real_parts := self._strategy.alone(self._real_parts)):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.batch import Batch, MicroBatch
 from autoaccum.batch.containers import tensors_in
 from autoaccum.checks import roles
 from autoaccum.checks.roles import Figures
@@ -22,6 +22,7 @@ from autoaccum.internals import engine
 from autoaccum.internals.deterministic import Deterministic
 from autoaccum.internals.modes import uncompiled
 from autoaccum.loss import graph, terms
+from autoaccum.loss.labels import READINGS, count_labels
 from autoaccum.loss.objective import Objective
 from autoaccum.loss.sketch import (
     Agreement,
@@ -52,9 +53,13 @@ class Finding:
     seen: set[Key] = field(default_factory=set)  # The terms that had something to count.
     confirmed: set[Key] = field(default_factory=set)
     errors: dict[Key, float] = field(default_factory=dict)  # Relative to each term's own gradient.
+    is_declared: bool = False
+    is_opaque: bool = False  # Whether a term ends in a custom node.
 
     def absorb(self, other: "Finding") -> None:
         self.doubt, self.suspicion = self.doubt or other.doubt, self.suspicion or other.suspicion
+        self.is_declared |= other.is_declared
+        self.is_opaque |= other.is_opaque
         self.seen |= other.seen
         self.confirmed |= other.confirmed
         for key, error in other.errors.items():
@@ -63,10 +68,14 @@ class Finding:
 
 class _Run(NamedTuple):
     cuts: Sequence[slice]
-    samples: int
+    micro_batch: MicroBatch
     loss: Tensor
     watcher: Watcher
     shapes: list[torch.Size]  # Of its extra outputs.
+
+    @property
+    def samples(self) -> int:
+        return self.micro_batch.samples
 
 
 def _constant(run: _Run, rule: Rule) -> float:
@@ -98,7 +107,6 @@ class Comparison:
     stand_ins: StandIns | None = None
     by_value: bool = False
     meter: Tracker | None = None  # For the whole run's forward pass.
-    is_declared: bool = False
     draws: bool = False  # Whether the loss uses random numbers that are not switched off.
 
     @property
@@ -114,6 +122,8 @@ class Comparison:
         ]
         if rule.opened is False:
             readings[:2] = readings[1::-1]
+        if rule.reduction in READINGS:
+            readings = [Rule(way) for way in sorted(READINGS, key=rule.reduction.__ne__)]
         for reading in readings:
             try:
                 # Reading a graph can run a `checkpoint` again, which needs its activations.
@@ -123,11 +133,10 @@ class Comparison:
                 ):
                     finding = self._compare(reading)
             except _Declared:
-                self.is_declared = True
-                return Finding(rule)
+                return Finding(rule, is_declared=True)
             except _TermsDiffer:
                 continue
-            if reading.reduction != "sum" or not finding.doubt:
+            if reading.reduction not in ("sum", *READINGS) or not finding.doubt:
                 break
         if reading.reduction == "mean":
             finding.suspicion = "its number of terms depends on the batch"
@@ -170,6 +179,7 @@ class Comparison:
         rule = dataclasses.replace(rule, roles=roles.propose(figures, in_parts, rule.roles))
         totals, found = self._add_up(parts, rule)
         finding = Finding(rule, seen={key for key in figures if figures[key].is_active})
+        finding.is_opaque = totals.is_opaque
         scaled = _scaled_by_batch(figures, in_parts, rule)
         spreads = watcher.spreads_beyond([part.watcher for part in parts])
         shares = [
@@ -272,13 +282,14 @@ class Comparison:
             raise _Declared
         if self.stand_ins:
             self.stand_ins.require_no_leaks([loss])
-        return _Run(
-            cuts, micro_batch.samples, loss, watcher, [t.shape for t in tensors_in(outputs)]
-        )
+        micro_batch.data = None
+        return _Run(cuts, micro_batch, loss, watcher, [t.shape for t in tensors_in(outputs)])
 
     def _figures(self, run: _Run, rule: Rule) -> dict[Key, Figures]:
         if run.loss.grad_fn is None:
             return {}
+        if labels := count_labels(run.micro_batch, rule.reduction):
+            return {terms.WHOLE: Figures(graph.Kind.MEAN, run.samples, selected=labels.counted)}
         if rule.reduction:
             return {terms.WHOLE: Figures(graph.Kind.UNKNOWN, run.samples)}
         return roles.figures_of(run.loss, run.samples, rule.opened, run.watcher)
@@ -286,7 +297,7 @@ class Comparison:
     def _add_up(self, runs: list[_Run], rule: Rule) -> tuple[Totals, list[list[Term]]]:
         """Just as a real step would."""
         totals = Totals()
-        found = [terms.read(run.loss, run.samples, rule, run.watcher.values) for run in runs]
+        found = [terms.read(run.loss, run.micro_batch, rule, run.watcher.values) for run in runs]
         for run, own in zip(runs, found, strict=True):
             totals.add(own, run.samples)
         return totals, found

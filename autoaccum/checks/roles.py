@@ -29,7 +29,8 @@ class Figures(NamedTuple):
     selected: float = 0.0  # The sum of its mask.
     is_binary: bool = True
     counts_in_python: bool = False
-    pools: tuple[list[int], ...] = ()  # The sources of the tensors in its factor and its divisor.
+    # The sources of the tensors in its factor and its divisor.
+    pools: tuple[list[int], ...] = ([], [])
 
     @property
     def is_active(self) -> bool:

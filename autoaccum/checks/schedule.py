@@ -2,11 +2,13 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from autoaccum.batch.batch import Batch
 from autoaccum.batch.joining import copy_on_host
 from autoaccum.checks.checker import Checker
 from autoaccum.checks.comparison import Finding
+from autoaccum.loss.labels import READINGS
 from autoaccum.loss.terms import Key, Rule
 from autoaccum.loss.totals import Totals
 from autoaccum.loss.trust import Trust, is_due
@@ -27,7 +29,7 @@ class CheckSchedule:
         objective = self._objective = checker.objective
         self._checker = checker
         self._earlier = objective.rule, objective.trust, objective.steps
-        self._is_due = self._is_scheduled = self._is_for_news = False
+        self._is_due = self._is_scheduled = self._is_for_news = self._is_opaque = False
         self._parts = 0  # At the latest check.
         self._wanted: set[Key] = set()
         self._samples = self._checked = 0  # Of the call so far, and of those at the latest check.
@@ -51,9 +53,15 @@ class CheckSchedule:
         if not self._is_due or objective.is_declared or trust.doubt:
             return False
         self._is_due, self._parts = False, parts
-        self.finding = finding = self._checker.check(
-            batch, parts, before, self._wanted, self._small
-        )
+        finding = self._find(batch, parts, before)
+        is_unproved = finding.doubt or finding.suspicion or finding.is_declared
+        if is_unproved and self._checker.strategy.any(batch and batch.lengths is not None):
+            logger.info("A packed row is no longer cut: no check shows its documents to be apart.")
+            self._checker.reader.cuts_documents = False
+            for packed in filter(None, (batch, *self._small)):
+                packed.merge_documents()
+            finding = self._find(batch, parts, before)
+        self.finding = finding
         logger.debug("The check at split step %d found: %s", objective.steps, finding)
         if self._is_for_news:  # What was confirmed under these names may have been other terms.
             trust = replace(trust, confirmed=trust.confirmed.difference(finding.errors))
@@ -84,6 +92,9 @@ class CheckSchedule:
             self._is_for_news = is_new
             self._ask_for_check(unconfirmed)
         if doubt := totals.find_doubt():
+            if totals.is_opaque and not self._is_opaque:  # A check runs uncompiled, and sees none.
+                self._is_opaque = True
+                self._ask_for_check(set())
             objective.trust = replace(trust, doubt=doubt)
             raise Replan(doubt)
         if finding is None:
@@ -115,6 +126,16 @@ class CheckSchedule:
     def roll_back(self) -> None:
         """A batch that raises proves nothing about the loss."""
         self._objective.rule, self._objective.trust, self._objective.steps = self._earlier
+
+    def _find(self, batch: Batch | None, parts: int, before: Snapshot) -> Finding:
+        rule = self._objective.rule
+        check = partial(self._checker.check, batch, parts, before, self._wanted, self._small)
+        finding = check(rule)
+        if (finding.is_opaque or self._is_opaque) and rule.reduction not in READINGS:
+            by_labels, self._is_opaque = check(Rule(READINGS[0])), True
+            if by_labels.confirmed and not (by_labels.doubt or by_labels.suspicion):
+                return by_labels
+        return finding
 
     def _ask_for_check(self, wanted: set[Key]) -> None:
         self._is_due = True

@@ -67,6 +67,7 @@ class Watcher(Recorder):
         """Those whose source and reach are both larger than in any part: they span the samples."""
         others = [spread for part in parts for spread in part._spreads]
         sources, sizes = {other.source for other in others}, {other.size for other in others}
+        sources.add(1)  # Such as a row's first position, which only looks like a scalar.
         return [s for s in self._spreads if s.source not in sources and s.size not in sizes]
 
     def pooled(self, value: Any) -> Pooled | None:
@@ -94,7 +95,7 @@ class Watcher(Recorder):
             spreads.add(Spread(len(tensors[0]), len(tensors[0])))
         if name in _TO_PYTHON:
             self.counts_in_python |= any(found.if_counting is not None for found in pooled)
-        elif _is_scalar(result) and name != "__getitem__":
+        elif _is_scalar(result) and name not in ("__getitem__", "new_ones"):
             self._note(func, args, kwargs, result, tensors, pooled)
             if name.endswith(_CRITERIA) and tensors:  # It spreads a `pos_weight` before it reduces.
                 spreads.update(Spread(p.source, tensors[0].numel(), p.has_gradient) for p in pooled)

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch, BatchReader
+from autoaccum.batch.batch import Batch
+from autoaccum.batch.reader import BatchReader
 from autoaccum.checks.caveats import Caveats
 from autoaccum.checks.checker import Checker
 from autoaccum.checks.schedule import CheckSchedule
+from autoaccum.checks.trimming import Trimming
 from autoaccum.loss.exchange import over_ranks
 from autoaccum.loss.objective import Objective
 from autoaccum.loss.totals import Totals
@@ -41,6 +43,7 @@ class KnownLoss(NamedTuple):
     whole: WholeFacts
     checker: Checker
     caveats: Caveats
+    trimming: Trimming
 
     @classmethod
     def new(
@@ -48,14 +51,14 @@ class KnownLoss(NamedTuple):
     ) -> "KnownLoss":
         recipes = Recipes(objective.model, gradients=objective.trains)
         checker = Checker(objective, recipes, strategy, reader)
-        return cls(objective, WholeFacts(recipes), checker, caveats)
+        return cls(objective, WholeFacts(recipes), checker, caveats, Trimming(objective))
 
 
 class Way:
     """The way that one call's loss goes."""
 
     def __init__(self, known: KnownLoss, is_stream: bool, can_retry: bool, in_stages: bool) -> None:
-        self.objective, self._known, self._strategy = known.objective, known, known.checker.strategy
+        self.objective, self.known, self._strategy = known.objective, known, known.checker.strategy
         self._is_stream, self._can_retry, self._in_stages = is_stream, can_retry, in_stages
         self._joins = is_stream or self._strategy.size > 1  # Whether a whole batch is still a part.
         self._may_be_one = is_stream and not self.objective.wants_whole
@@ -64,7 +67,7 @@ class Way:
 
     @functools.cached_property
     def whole(self) -> WholeLoss:
-        known, reader = self._known, self._known.checker.reader
+        known, reader = self.known, self.known.checker.reader
         return WholeLoss(self.objective, known.whole, self._strategy, reader, self._can_retry)
 
     def choose(self, batch: Batch | None, parts: int, before: Snapshot) -> Weighting:
@@ -86,6 +89,13 @@ class Way:
         counts_first = objective.counts_first and not self._is_stream
         return Weighting.COUNTS_FIRST if counts_first else Weighting.ONE_PASS
 
+    def without_more_parts(self, weighting: Weighting, parts: int) -> Weighting:
+        """What was chosen for more `parts` than memory calls for, now that they are not wanted."""
+        if parts > 1 or self._joins:
+            return weighting
+        self.runs_whole = False
+        return Weighting.NONE
+
     @contextlib.contextmanager
     def unless_it_breaks(self, plan: Plan) -> Iterator[None]:
         """A stream's coupled loss runs in parts, or if it fails on half a pair, on each batch."""
@@ -93,7 +103,7 @@ class Way:
         try:
             yield
         except Exception as error:
-            is_expected = objective.trust.doubt and plan.split.parts > 1 and self._is_stream
+            is_expected = objective.trust.doubt and plan.parts > 1 and self._is_stream
             is_ours = recognise(error) or type(error) is Replan
             if not is_expected or objective.breaks_in_parts or is_ours:
                 raise
@@ -143,11 +153,11 @@ class Way:
 
     def may_warn(self) -> bool:
         """On this rank alone."""
-        return self._known.caveats.may_warn(self.objective)
+        return self.known.caveats.may_warn(self.objective)
 
     def tell_user(self, totals: Totals) -> None:
         """Ends a call with what it has cost, and with where it is not exact."""
-        objective, facts = self.objective, self._known.whole
+        objective, facts = self.objective, self.known.whole
         if self.runs_whole and not (objective.is_whole or facts.is_announced or self._is_stream):
             facts.is_announced = True
             logger.info(
@@ -159,7 +169,7 @@ class Way:
         if totals.parts > 1:
             obstacle = self._obstacle()
             obstacle = obstacle and obstacle.format(layer=facts.recipes.coupling_layer)
-            self._known.caveats.warn(objective, totals, obstacle, self.runs_whole)
+            self.known.caveats.warn(objective, totals, obstacle, self.runs_whole)
 
     def _obstacle(self) -> str | None:
         objective = self.objective
@@ -175,7 +185,7 @@ class Way:
         if not self._is_stream or objective.is_whole:
             return self.whole.prepare(batch)
         if self._may_be_one:
-            self._schedule = CheckSchedule(self._known.checker)  # Its finding is not rolled back.
+            self._schedule = CheckSchedule(self.known.checker)  # Its finding is not rolled back.
             raise MayBeOneBatch(batch, before.rng)
         if objective.trust.doubt and self._strategy.any(objective.breaks_in_parts):
             return self.whole.prepare(batch, joins_ranks=False)

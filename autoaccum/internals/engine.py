@@ -84,7 +84,12 @@ def fingerprint(nodes: list[Any]) -> int:
 
 @functools.lru_cache(maxsize=16)
 def _fingerprint(kinds: tuple[type, ...]) -> int:
-    return zlib.crc32(" ".join(kind.__name__ for kind in kinds).encode())
+    return zlib.crc32(" ".join(map(_name_of, kinds)).encode())
+
+
+def _name_of(kind: type) -> str:
+    """With its number for a compiled graph, since those all have one name."""
+    return f"{kind.__name__}{getattr(getattr(kind, '_forward_cls', None), '_aot_id', '')}"
 
 
 def needed_inputs(ctx: Any) -> Iterator[bool]:

@@ -37,7 +37,7 @@ def _packed(own: Totals) -> Packed | None:
         [None if figure is None else isinstance(figure, Tensor) for figure in figures],
         [list(getattr(own, name)) for name in _TABLES],
         [sorted(keys) for keys in (own.penalties, own.divisors, own.graphs, own.signatures)],
-        (own.differentiable, own.doubt, own.offsets, own.weights, own.covers_all),
+        (own.differentiable, own.is_opaque, own.doubt, own.offsets, own.weights, own.covers_all),
     )
     return Packed(
         zlib.crc32(repr(layout).encode()),

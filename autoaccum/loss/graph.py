@@ -301,6 +301,18 @@ def _silence_when_empty(nodes: tuple[Any, ...], count: Number) -> None:
             node.register_hook(silence)
 
 
+def is_custom(term: Reduction) -> bool:
+    return isinstance(term.edge.node, torch.autograd.function.BackwardCFunction)
+
+
+def silence(loss: Tensor) -> None:
+    """Makes its terms pass zeros down. A fused kernel may have divided by a count of 0 already."""
+    for term in reductions(loss, {}, 0, None):
+        term.edge.node.register_hook(
+            lambda grads, _: tuple(g if g is None else torch.zeros_like(g) for g in grads)
+        )
+
+
 def _is_real_tensor(other: Any) -> bool:
     """False for a Python number, which autograd saves as a tensor that gives way in promotion."""
     if not isinstance(other, Tensor):

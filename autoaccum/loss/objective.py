@@ -86,7 +86,7 @@ class Objective:
         recording = self._several_terms
         with recorder if recording else contextlib.nullcontext():
             loss, outputs = self.call(micro_batch)
-        found = terms.read(loss, micro_batch.samples, self.rule, recorder.values)
+        found = terms.read(loss, micro_batch, self.rule, recorder.values)
         several = isinstance(loss, Tensor) and len(found) > 1
         if several and not recording:
             self._several_terms = True

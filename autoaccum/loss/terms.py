@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from autoaccum.batch.batch import MicroBatch
 from autoaccum.counts import (
     Number,
     as_number,
@@ -20,6 +21,7 @@ from autoaccum.counts import (
 )
 from autoaccum.loss import graph
 from autoaccum.loss.graph import Kind, Reduction
+from autoaccum.loss.labels import READINGS, count_labels
 from autoaccum.reports import Loss
 
 Key = tuple[str, int]  # A kind of node, and which of that kind it is.
@@ -48,6 +50,7 @@ class Term:
     offset: float = 0.0  # What each count has beyond what it counts, and the whole batch's once.
     constant: float = 0.0  # Added to the loss beside all terms. The first of them carries it.
     divisors: int = 0  # How many tensors it is divided by.
+    is_opaque: bool = False  # Whether it ends in a compiled or custom node.
     is_penalty: bool = False  # Of the parameters alone, so that any weights that add up to 1 do.
     doubt: str | None = None
     by_length: bool = False  # Whether the count is `len(batch)`.
@@ -72,7 +75,9 @@ class Role(NamedTuple):
 class Rule:
     """How to read a loss: declared by the user, or proposed by a check."""
 
-    reduction: str | None = None  # "mean" or "sum" over the samples, whatever the graph says.
+    reduction: str | None = (
+        None  # "mean", "sum" or one of `labels.READINGS`, in place of the graph.
+    )
     opened: bool | None = None  # As for `graph.reductions`.
     roles: dict[Key, Role] = field(default_factory=dict)
     constant: float = 0.0  # The numbers that it adds, as in `1 - similarity.mean()`.
@@ -162,8 +167,11 @@ def _has_no_weight(reduction: Reduction) -> bool:
     return reduction.scale == 0 or is_zero(reduction.factor)
 
 
-def read(loss: Returned, samples: int, rule: Rule, values: Mapping[Any, Number]) -> list[Term]:
+def read(
+    loss: Returned, micro_batch: MicroBatch, rule: Rule, values: Mapping[Any, Number]
+) -> list[Term]:
     """The terms of `loss`. Without recorded `values`, the first term gets the whole value."""
+    samples = micro_batch.samples
     if not isinstance(loss, Tensor):
         return [_declared(index, term) for index, term in enumerate(loss)]
     if not (rule.reduction or rule.roles) and (entropy := graph.plain_entropy(loss)):
@@ -171,6 +179,8 @@ def read(loss: Returned, samples: int, rule: Rule, values: Mapping[Any, Number])
         total = unless_zero(count, loss.detach() * count)
         return [Term(("NllLoss", 0), total, count, [(loss, count)], entropy[1], is_bounded=True)]
     value = as_number(loss)
+    if rule.reduction in READINGS:
+        return [_over_labels(loss, value, micro_batch, rule)]
     if rule.reduction or loss.grad_fn is None:
         return [_opaque(loss, value, samples, rule.reduction)]
     constants: list[Any] = []
@@ -181,7 +191,7 @@ def read(loss: Returned, samples: int, rule: Rule, values: Mapping[Any, Number])
     terms: dict[Key, Term] = {}
     for key, reduction in pairs:
         term = _term(key, reduction, samples, rule)
-        term.divisors = len(reduction.divisors)
+        term.divisors, term.is_opaque = len(reduction.divisors), graph.is_custom(reduction)
         if isinstance(term.count, float) and not (term.is_penalty or term.by_length):
             term.whole_rows = None if term.count % samples else reduction
         if key in terms:  # Only the penalty has several reductions.
@@ -207,6 +217,20 @@ def _opaque(loss: Tensor, value: Number, samples: int, reduction: str | None) ->
     # A plain 0 stands in for an empty micro-batch. Whoever chose it has waited for the device.
     if reduction is None and value != 0:
         term.doubt = "it has no autograd graph to show what it is a mean of"
+    return term
+
+
+def _over_labels(loss: Tensor, value: Number, micro_batch: MicroBatch, rule: Rule) -> Term:
+    if (labels := count_labels(micro_batch, rule.reduction)) is None:
+        term = _opaque(loss, value, micro_batch.samples, "mean")
+        term.doubt = "it hides its count in one node, and its batch has no labels to count"
+        return term
+    count = labels.counted
+    if not count and loss.grad_fn is not None:
+        graph.silence(loss)
+    roots: Any = [(loss, count)] if loss.requires_grad else []
+    term = Term(WHOLE, unless_zero(count, value * count), count, roots)
+    term.untested = float(labels.has_ignored and WHOLE not in rule.roles)
     return term
 
 

@@ -16,6 +16,7 @@ class Totals:
     samples: int = 0
     parts: int = 0  # Micro-batches.
     differentiable: bool = False
+    is_opaque: bool = False  # Whether a term is.
     doubt: str | None = None
     unsure: Number = 0.0
     untested: Number = 0.0
@@ -49,6 +50,7 @@ class Totals:
                 self.offsets[term.key], count = term.offset, at_least(count - term.offset, 0.0)
             self._post(term.key, term.total, count)
             self.differentiable |= bool(term.roots)
+            self.is_opaque |= term.is_opaque
             self.doubt = self.doubt or term.doubt
             self.unsure, self.untested = self.unsure + term.unsure, self.untested + term.untested
             self.constant += term.constant * samples
@@ -71,6 +73,7 @@ class Totals:
         self.samples += other.samples
         self.parts += other.parts
         self.differentiable |= other.differentiable
+        self.is_opaque |= other.is_opaque
         self.doubt = self.doubt or other.doubt
         self.unsure, self.untested = self.unsure + other.unsure, self.untested + other.untested
         self.constant += other.constant

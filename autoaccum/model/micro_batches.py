@@ -1,5 +1,6 @@
 """Brings a plan's micro-batches to the model, one at a time."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ class MicroBatches:
     model: TrackedModel
     batch: Batch | None
     plan: Plan
-    rewind: Callable[[], None] | None = None  # Comes before each.
+    before_each: list[Callable[[], None]]
 
     def __iter__(self) -> Iterator[MicroBatch]:
         return self.each(prefetch=self.plan.prefetch)
@@ -36,12 +37,13 @@ class MicroBatches:
             return
         model.external.in_loss = True
         early = prefetched(batch, cuts, model.device) if prefetch else None
-        for rows in cuts:
-            if self.rewind:
-                self.rewind()
+        for rows, trim in itertools.zip_longest(cuts, self.plan.trims):
+            for callback in self.before_each:
+                callback()
             model.running = samples = count_rows(rows)
-            micro_batch = MicroBatch(
-                next(early) if early else batch.on_device(rows, model.device, duplicate), samples
+            micro_batch = MicroBatch(None, samples, batch, rows)
+            micro_batch.data = (
+                next(early) if early else batch.on_device(rows, model.device, duplicate, trim)
             )
             yield micro_batch
             micro_batch.data = None  # Or the caller's loop would hold it beside the next.
@@ -56,7 +58,7 @@ class MicroBatches:
     def uncut(self, batch: Batch | None) -> MicroBatch:
         """All of a batch at once: this one, or one that contains it."""
         plan = self.plan._replace(rows=batch.cut(1) if batch else (), idle=0)
-        return next(MicroBatches(self.model, batch, plan, self.rewind).each())
+        return next(MicroBatches(self.model, batch, plan, self.before_each).each())
 
     def explain(self, error: Exception) -> None:
         """Code such as `x.squeeze()` can fail on a micro-batch and never on the whole batch."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from autoaccum.arguments import is_count
 from autoaccum.batch.batch import Batch, MicroBatch, count_rows
 from autoaccum.batch.layout import Rows
+from autoaccum.batch.padding import Trim
 from autoaccum.layers.batchnorm import GroupedBatchNorm
 from autoaccum.memory.tracker import uncounted
 from autoaccum.model.external import ExternalModules
@@ -73,12 +74,14 @@ class TrackedModel:
             return self.external.grouping(self.batchnorm, self._own_modules)
         return self.external
 
-    def copy_of(self, batch: Batch, rows: Rows) -> MicroBatch:
+    def copy_of(self, batch: Batch, rows: Rows, trim: Trim | None = None) -> MicroBatch:
         """Some samples to run next, in a pass that will be rolled back."""
         self.running, self.external.in_loss = count_rows(rows), True
         # On the CPU a real micro-batch is a view, which costs nothing.
         with uncounted() if self.device.type == "cpu" else _NOTHING:
-            return MicroBatch(batch.on_device(rows, self.device, True), self.running)
+            return MicroBatch(
+                batch.on_device(rows, self.device, True, trim), self.running, batch, rows
+            )
 
     def _look(self) -> torch.device:
         self._own_modules = modules = modules_of(self.module)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from autoaccum.batch.batch import Batch, BatchReader
+from autoaccum.batch.batch import Batch
+from autoaccum.batch.reader import BatchReader
 from autoaccum.counts import Number, Packed
 from autoaccum.memory.base import Memory
 from autoaccum.memory.oom import Shortage, recognise, release_frames

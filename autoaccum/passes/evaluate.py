@@ -11,6 +11,7 @@ from autoaccum.batch.batch import Batch, MicroBatch
 from autoaccum.batch.containers import detached, on_host
 from autoaccum.batch.outputs import Outputs
 from autoaccum.checks.way import Way
+from autoaccum.loss.terms import Term
 from autoaccum.loss.totals import Totals
 from autoaccum.memory.tracker import uncounted
 from autoaccum.model.micro_batches import MicroBatches
@@ -37,7 +38,7 @@ class Evaluate:
 
     def __init__(self, way: Way, outputs: Outputs | None, strategy: Strategy) -> None:
         self._way, self._objective, self._outputs = way, way.objective, outputs
-        self._strategy = strategy
+        self._strategy, self.hears_model = strategy, outputs is not None
 
     def probe(self, micro_batch: MicroBatch) -> None:
         with self._reading():
@@ -57,12 +58,11 @@ class Evaluate:
         self._strategy.reset()
         return Result(totals)
 
-    def _add(self, micro_batch: MicroBatch, totals: Totals) -> None:
-        whole, samples = self._way.whole if self._way.runs_whole else None, micro_batch.samples
+    def read(self, micro_batch: MicroBatch) -> tuple[list[Term], Any]:
         with self._reading(), self._listening() as heard:
             loss, found, outputs = self._objective.valued_terms(micro_batch)
-        if whole:
-            whole.require_no_leaks(loss)
+        if self._way.runs_whole:
+            self._way.whole.require_no_leaks(loss)
         elif isinstance(loss, Tensor):
             self._objective.explore([loss])
         if self._outputs is not None and outputs is None:
@@ -73,6 +73,11 @@ class Evaluate:
                 )
             is_tuple = isinstance(heard[0], tuple)  # The model's is not (outputs, targets).
             outputs = (heard[0], _targets(micro_batch.data)) if is_tuple else heard[0]
+        return found, outputs if self.hears_model else None
+
+    def _add(self, micro_batch: MicroBatch, totals: Totals) -> None:
+        whole, samples = self._way.whole if self._way.runs_whole else None, micro_batch.samples
+        found, outputs = self.read(micro_batch)
         if micro_batch.real:
             totals.add(found, samples)
             if whole:

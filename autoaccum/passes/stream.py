@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,8 @@ class Stream:
     batch can vouch for the counts of the next, so they are kept, and run again if the guesses
     turn out not to be in proportion to the divisors.
     """
+
+    hears_model = False
 
     def __init__(self, step: Step, way: Way, backward: Backward) -> None:
         self._step, self._transaction, self._strategy = (
@@ -60,6 +63,9 @@ class Stream:
     def probe(self, micro_batch: MicroBatch) -> None:
         roots = self._backward.explore(self._objective.call(micro_batch)[0])
         self._backward.run([(root, 1.0) for root in roots])
+
+    def read(self, micro_batch: MicroBatch) -> tuple[list[Term], Any]:
+        return self._objective.valued_terms(micro_batch)[1:]
 
     def run(self, micro_batches: MicroBatches) -> Result:
         way, batch, totals = self._way, micro_batches.batch, Totals()

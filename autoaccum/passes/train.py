@@ -24,6 +24,8 @@ Guess = tuple[Key, Number]  # Of the divisor of a term, by which all gradients h
 
 
 class Train:
+    hears_model = False
+
     def __init__(self, way: Way, backward: Backward, outputs: Outputs, strategy: Strategy) -> None:
         self._way, self._objective, self._backward = way, way.objective, backward
         self._outputs, self._strategy = outputs, strategy
@@ -35,6 +37,9 @@ class Train:
         if isinstance(loss, Tensor):  # Learning this later could compile the model twice.
             objective.scalars.learn(GuardedLoss(loss, micro_batch.samples, objective.rule, values))
         self._backward.run([(root, 1.0) for root in self._backward.explore(loss)])
+
+    def read(self, micro_batch: MicroBatch) -> tuple[list[Term], Any]:
+        return self._objective.valued_terms(micro_batch)[1:]
 
     def run(self, micro_batches: MicroBatches) -> Result:
         match micro_batches.plan.weighting:
@@ -59,7 +64,7 @@ class Train:
         if outputs is not None:
             self._outputs.add(outputs, samples)
         if not isinstance(loss, Tensor):
-            found = terms.read(loss, batch.samples, objective.rule, {})
+            found = terms.read(loss, batch, objective.rule, {})
             totals.add(found, batch.samples)
             backward.run_terms(found, lambda key: ratio(weight, totals.divisor(key)))
             return Result(totals, is_joined=True)
@@ -157,4 +162,4 @@ class Train:
         roots = self._backward.explore(loss)
         if outputs is not None and micro_batch.real:
             self._outputs.add(outputs, micro_batch.samples)
-        return loss, roots, terms.read(loss, micro_batch.samples, self._objective.rule, {})
+        return loss, roots, terms.read(loss, micro_batch, self._objective.rule, {})

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autoaccum.batch.layout import Rows
+from autoaccum.batch.padding import Trim
 from autoaccum.planning.policy import Shape, Split
 
 
@@ -27,6 +28,11 @@ class Plan(NamedTuple):
     shape: Shape | None = None
     idle: int = 0  # Further micro-batches of weight 0, which keep step with the other ranks.
     prefetch: bool = False
+    trims: Sequence[Trim] = ()  # The padding that each micro-batch loses, if any does.
+
+    @property
+    def parts(self) -> int:
+        return len(self.rows) + self.idle or self.split.parts
 
 
 class Replan(Exception):

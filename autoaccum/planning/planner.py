@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 import torch
 
 from autoaccum.batch.batch import Batch
+from autoaccum.batch.padding import Padding
 from autoaccum.batch.prefetch import can_prefetch
 from autoaccum.memory.sizes import format_size
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.planning.budget import Budget
 from autoaccum.planning.gauge import Gauge, Reading
+from autoaccum.planning.grouping import Groups, group_by_length
 from autoaccum.planning.plan import Plan, Weighting
 from autoaccum.planning.policy import Policy, Shape, Split, ceil_div
 from autoaccum.planning.probe import AMPLE, Cost, Costs
@@ -73,6 +75,7 @@ class Planner:
             )
         self.setting = setting
         self.retries = isinstance(setting, Auto)
+        self.trims = isinstance(setting, Auto) and setting.trim_padding
         self.name = name
         self.budget, self.gauge, self.known = budget, Gauge(budget.memory), Experience()
         self.offloads_outputs = False  # Whether the extra outputs have crowded the device.
@@ -120,6 +123,16 @@ class Planner:
             self._shape = shape
         return self.known.policy.split(shape, self._fewest) if self.retries else Split(self._fewest)
 
+    def group(self, batch: Batch, padding: Padding, split: Split) -> Groups | None:
+        assert isinstance(self.setting, Auto)
+        most_rows = self.setting.max_microbatch_size
+        return group_by_length(batch, padding, split, most_rows, self.budget.device)
+
+    def grouped_plan(self, batch: Batch, groups: Groups, weighting: Weighting) -> Plan:
+        trims = [groups.padding.trim(rows) for rows in groups.rows]
+        shape = Shape(batch.units, batch.unit_size)
+        return Plan(groups.rows, weighting, groups.split, shape, trims=trims)
+
     def plan(
         self, batch: Batch | None, split: Split, weighting: Weighting, reserve: Reserve | None
     ) -> Plan:
@@ -164,7 +177,8 @@ class Planner:
             self.known.policy.thrashed(shape, split)
         else:
             self.known.policy.fitted(shape, split)
-            self._doubt_the_probe(shape, split, reading)
+            if not plan.trims:  # Its micro-batches may be far smaller than its split's.
+                self._doubt_the_probe(shape, split, reading)
         return reading.peak
 
     def _has_room_for(self, more: float, shape: Shape, split: Split, reserve: Reserve) -> bool:

@@ -13,13 +13,19 @@ class Auto:
         probe: Whether to measure a starting split, or to start whole and double.
         headroom: The share of the memory free for activations that the probe leaves unused.
         max_microbatch_size: The most samples in a micro-batch, whatever the memory.
+        trim_padding: Whether to group padded rows by length, and trim each micro-batch.
     """
 
     probe: bool = True
     headroom: float = 0.1
     max_microbatch_size: int | None = None
+    trim_padding: bool = True
 
     def __post_init__(self) -> None:
+        if not isinstance(self.trim_padding, bool):
+            raise ValueError(
+                f"trim_padding={self.trim_padding!r} is no switch. Give True or False."
+            )
         if not isinstance(self.headroom, int | float) or not 0 <= self.headroom < 1:
             raise ValueError(
                 f"headroom={self.headroom!r} is not a share of the free memory. "

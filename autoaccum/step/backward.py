@@ -110,7 +110,7 @@ class Backward:
         return reserve
 
     def begin_attempt(self, batch: Batch | None, plan: Plan) -> None:
-        planner, placement, self._parts = self._planner, self._placement, plan.split.parts
+        planner, placement, self._parts = self._planner, self._placement, plan.parts
         self._is_split = plan.weighting is not Weighting.NONE
         self._is_short = planner.is_short_of_memory or self.ran_out
         # The finest split is run just as a plain loop would run it.

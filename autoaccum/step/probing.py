@@ -27,7 +27,7 @@ def cost_of(
     try:
         with uncompiled():
             cost = measure(
-                lambda samples: work.probe(model.copy_of(batch, slice(0, samples))),
+                lambda samples: work.probe(model.copy_of(batch, batch.typical(samples))),
                 batch.samples,
                 rooms,
             )

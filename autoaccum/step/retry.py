@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch, BatchReader
+from autoaccum.batch.batch import Batch
+from autoaccum.batch.padding import has_mask
+from autoaccum.batch.reader import BatchReader
 from autoaccum.layers.recompute import recomputing
 from autoaccum.memory.oom import outlasting_oom, recognise
 from autoaccum.parallel.strategy import Failure
@@ -20,6 +22,7 @@ from autoaccum.rollback.snapshot import Snapshot
 from autoaccum.step.probing import probe
 from autoaccum.step.search import Search
 from autoaccum.step.transaction import Pass, Result, Transaction
+from autoaccum.step.trimmer import Trimmer
 
 _NOTHING = contextlib.nullcontext()
 
@@ -43,18 +46,20 @@ class Step:
             before = transaction.open(batch)
             planner.gauge.start()
             split = least if least and exactly else self._first_split(work, batch, before, least)
-            search = None
+            search, trimmer = None, self._trimmer(work, batch)
             while True:
-                plan = self._plan(batch, strategy.agree_on(split), before, is_first=not search)
-                attempt = partial(self._attempt, work, batch, plan, is_first=not search)
+                plan = self._plan(batch, strategy.agree_on(split), before, trimmer, not search)
+                attempt = partial(self._attempt, work, batch, plan, trimmer, not search)
                 outcome = strategy.attempt(attempt, planner.retries)
                 if not isinstance(outcome, Failure):
                     break
                 transaction.drop(planner.budget.memory.free if outcome.out_of_memory else None)
                 search = search or Search(transaction, planner, batch)
-                split = search.after(plan.split, outcome)
+                split = search.after(plan.split if outcome.text else split, outcome)
             transaction.commit(outcome)
             self._record(batch, plan, search)
+            if trimmer:
+                trimmer.commit()
         return plan.split, before
 
     @contextlib.contextmanager
@@ -63,7 +68,7 @@ class Step:
         strategy, backward = self._strategy, self.transaction.backward
         if backward:
             backward.begin()
-        read = partial(self.reader.read, grouped=bool(backward))
+        read = partial(self.reader.read, grouped=bool(backward), checked=bool(self.transaction.way))
         with strategy.stepping(), self._model.tracking():
             yield strategy.in_step(batches, read, self.transaction.is_stream)
         if not self._most_parts and strategy.size == 1:
@@ -106,22 +111,51 @@ class Step:
         split = planner.first_split(batch, transaction.reserve, self._strategy.alone(trials))
         return max(split, least or split)
 
-    def _plan(self, batch: Batch | None, split: Split, before: Snapshot, is_first: bool) -> Plan:
-        transaction = self.transaction
-        way, reserve = transaction.way, transaction.reserve if is_first else None
-        weighting = way.choose(batch, split.parts, before) if way else Weighting.NONE
-        return self._strategy.padded(self.planner.plan(batch, split, weighting, reserve))
+    def _trimmer(self, work: Pass, batch: Batch | None) -> Trimmer | None:
+        way = self.transaction.way
+        if way and batch and self.planner.trims and has_mask(batch.data):
+            make = self._strategy.alone(Trimmer.of)
+            return make(work, way, batch) if make else None
+        return None
 
-    def _attempt(self, work: Pass, batch: Batch | None, plan: Plan, is_first: bool) -> Result:
+    def _plan(
+        self,
+        batch: Batch | None,
+        split: Split,
+        before: Snapshot,
+        trimmer: Trimmer | None,
+        is_first: bool,
+    ) -> Plan:
+        way, reserve = self.transaction.way, self.transaction.reserve if is_first else None
+        plain = partial(self.planner.plan, batch, split, reserve=reserve)
+        if trimmer:
+            return trimmer.plan(self.planner, split, before, plain)
+        weighting = way.choose(batch, split.parts, before) if way else Weighting.NONE
+        return self._strategy.padded(plain(weighting))
+
+    def _attempt(
+        self, work: Pass, batch: Batch | None, plan: Plan, trimmer: Trimmer | None, is_first: bool
+    ) -> Result:
         model, planner = self._model, self.planner
         if batch and (planner.changes_batch is not False or not is_first):
             batch.keep_original(model.device)
         if plan.shape:
             planner.gauge.attempt(plan.shape, plan.split)
         micro_batches = self.transaction.begin_attempt(plan)
+        trimmer = trimmer if plan.trims else None
         try:
-            with recomputing(model.module, model.snapshot) if plan.split.recompute else _NOTHING:
+            with (
+                trimmer.guarding(micro_batches.before_each) if trimmer else _NOTHING,
+                recomputing(model.module, model.snapshot) if plan.split.recompute else _NOTHING,
+            ):
                 result = work.run(micro_batches)
+                if trimmer or (plan.rows and not isinstance(plan.rows[0], slice)):
+                    widen = partial(trimmer.widen, plan) if trimmer else None
+                    self.transaction.outputs.restore_order(plan.rows, widen)
+                elif batch and batch.lengths is not None:
+                    self.transaction.outputs.repack(
+                        [int(batch.lengths[r].sum()) for r in plan.rows]
+                    )
         except Exception as error:
             if not isinstance(error, Replan) and not recognise(error):
                 micro_batches.explain(error)
@@ -131,7 +165,7 @@ class Step:
         if batch:
             was_changed = batch.was_changed()
             planner.changes_batch = planner.changes_batch or was_changed
-            if was_changed and plan.split.parts > 1:
+            if was_changed and plan.parts > 1:
                 batch.require_unchanged(shared_only=True)
         planner.gauge.stop()
         return self.transaction.prepare(result, plan)
@@ -141,7 +175,7 @@ class Step:
         failed, retries = (search.last_failed, search.retries) if search else (None, 0)
         peak = self.planner.record(batch, plan, failed, retries > 0)
         self._peak = max(filter(None, (peak, self._peak)), default=None)
-        self._most_parts = max(self._most_parts, plan.split.parts)
+        self._most_parts = max(self._most_parts, plan.parts)
         self._retries += retries
 
     def _loss(self, dtype: torch.dtype) -> Tensor:

@@ -99,13 +99,11 @@ class Transaction:
             if plan.weighting is not Weighting.NONE and not self.totals.parts:
                 self._rewind = rewinder(self.model.modules)
             self.backward.begin_attempt(self._batch, plan)
-        return MicroBatches(self.model, self._batch, plan, self._rewind)
+        return MicroBatches(self.model, self._batch, plan, [self._rewind] if self._rewind else [])
 
     def prepare(self, result: Result, plan: Plan) -> Result:
         """Ends an attempt. It does all that can still fail, so that `commit` cannot."""
         way, backward, leaves = self.way, self.backward, None
-        if not all(isinstance(rows, slice) for rows in plan.rows) and not (way and way.runs_whole):
-            self.outputs.restore_order(plan.rows)
         if backward:
             backward.end_passes(is_first_batch=not self.totals.parts)
             if self.strategy.size > 1 and self._may_settle(plan):

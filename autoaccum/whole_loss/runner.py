@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch, BatchReader, MicroBatch
+from autoaccum.batch.batch import Batch, MicroBatch
 from autoaccum.batch.containers import on_host
 from autoaccum.batch.joining import join_batches, own_rows
+from autoaccum.batch.reader import BatchReader
 from autoaccum.counts import Number, as_number
 from autoaccum.errors import BatchDoesNotFitError
 from autoaccum.layers.recompute import repeated_blocks
@@ -131,7 +132,7 @@ class WholeLoss:
         if loss is not None:
             self._require_same_on_all_ranks(loss)
             totals.add([Term(WHOLE, as_number(loss) * samples, float(samples), [])], samples)
-            totals.parts, totals.differentiable = plan.split.parts, differentiable
+            totals.parts, totals.differentiable = plan.parts, differentiable
         return totals
 
     def own(self, outputs: Any) -> Any:

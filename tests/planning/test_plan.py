@@ -16,7 +16,7 @@ ROWS = [[5, 0, 3], [6, 1], [2, 4]]
 @pytest.fixture(autouse=True)
 def scattered(monkeypatch):
     plan = Planner.plan
-    monkeypatch.setattr(Planner, "plan", lambda *args: plan(*args)._replace(rows=ROWS))
+    monkeypatch.setattr(Planner, "plan", lambda *a, **k: plan(*a, **k)._replace(rows=ROWS))
 
 
 @pytest.mark.parametrize("is_nested", [False, True])

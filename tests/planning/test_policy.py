@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from autoaccum.batch.batch import BatchReader, count_rows
+from autoaccum.batch.batch import count_rows
 from autoaccum.batch.outputs import Outputs
+from autoaccum.batch.reader import BatchReader
 from autoaccum.model.tracked import TrackedModel
 from autoaccum.parallel.strategy import Strategy
 from autoaccum.planning.budget import Budget

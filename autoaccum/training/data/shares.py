@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from autoaccum.batch.batch import BatchReader, cut_rows
+from autoaccum.batch.batch import cut_rows
 from autoaccum.batch.containers import map_leaves
+from autoaccum.batch.reader import BatchReader
 from autoaccum.parallel.strategy import Strategy
 from autoaccum.rollback.rng import RNGState
 
@@ -109,7 +110,7 @@ class Shares:
         return cuts[self._strategy.rank] if self._strategy.rank < len(cuts) else None
 
     def _share_of(self, data: Any) -> Any:
-        batch = self._reader.read(data)
+        batch = self._reader.read(data, checked=False)
         batch.cut(self._strategy.size)  # Raises if it cannot be cut.
         rows = self.rows(batch.samples)
         return NO_SHARE if rows is None else batch.take(rows)

@@ -1,0 +1,86 @@
+"""A vision-language row is cut with its own images."""
+
+import pytest
+import torch
+
+from autoaccum import Accumulator
+from tests.integrations.support import FLOAT32, VOCABULARY, own_loss, tight_limit
+from tests.support import assert_matches, unsplit
+
+transformers = pytest.importorskip("transformers")
+
+IMAGE, START = VOCABULARY - 1, VOCABULARY - 2
+TEXT = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "bos_token_id": 1,
+    "eos_token_id": 1,
+}
+
+
+def rows_with(placeholders, lead=()):
+    """`placeholders` has, for each row, the tokens of each of its images."""
+    rows = [
+        torch.tensor(
+            [3, *(token for n in own for token in (*lead, *[IMAGE] * n)), *range(4, 8 + 3 * index)]
+        )
+        for index, own in enumerate(placeholders)
+    ]
+    tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    labels = tokens.masked_fill((tokens == 0) | (tokens >= START), -100)
+    return {"input_ids": tokens, "attention_mask": (tokens > 0).long(), "labels": labels}
+
+
+def llava(images):
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=8,
+        intermediate_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        image_size=8,
+        patch_size=4,
+    )
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=transformers.LlamaConfig(**TEXT), image_token_index=IMAGE
+    )
+    pixels = torch.randn(sum(images), 3, 8, 8, dtype=torch.float64)
+    batch = rows_with([[4] * count for count in images]) | {"pixel_values": pixels}
+    return transformers.LlavaForConditionalGeneration(config).double(), batch
+
+
+def qwen(images):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    config = transformers.Qwen2VLConfig(
+        text_config=TEXT | {"rope_parameters": rope},
+        vision_config={
+            "depth": 1,
+            "embed_dim": 8,
+            "hidden_size": 16,
+            "num_heads": 2,
+            "patch_size": 2,
+        },
+        image_token_id=IMAGE,
+        vision_start_token_id=START,
+    )
+    grids = [[(1, 2 * (1 + (row + i) % 3), 4) for i in range(n)] for row, n in enumerate(images)]
+    batch = rows_with([[h * w // 4 for _, h, w in own] for own in grids], [START])
+    grid = torch.tensor([one for own in grids for one in own])
+    pixels = torch.randn(int(grid.prod(1).sum()), 3 * 2 * 2 * 2, dtype=torch.float64)
+    kinds = (batch["input_ids"] == IMAGE).int()
+    batch |= {"pixel_values": pixels, "image_grid_thw": grid, "mm_token_type_ids": kinds}
+    return transformers.Qwen2VLForConditionalGeneration(config).double(), batch
+
+
+@pytest.mark.parametrize("images", [[1, 2, 0, 0, 3, 1, 1, 1], [0, 2, 1, 1, 0, 0, 3, 1]], ids=str)
+@pytest.mark.parametrize("make", [llava, qwen])
+@pytest.mark.parametrize("grad_accum", [4, "auto"])
+def test_each_row_keeps_its_images(make, images, grad_accum):
+    model, batch = make(images)
+    limit = tight_limit(model, batch, share=0.7) if grad_accum == "auto" else None
+    report = Accumulator(model, grad_accum=grad_accum, memory_limit=limit).backward(batch)
+    assert_matches(report, model, unsplit(model, own_loss, batch), FLOAT32)
+    assert report.grad_accum > 1 and not report.whole_loss
