@@ -101,6 +101,22 @@ def test_overhead_is_measured_for_one_and_four_micro_batches(tmp_path):
     assert [row["micro-batches"] for row in rows] == [1, 4, 1, 4]
 
 
+def test_every_loop_on_padded_rows_is_charged_its_tokens(tmp_path):
+    for package in ("transformers", "matplotlib"):
+        pytest.importorskip(package)
+    importlib.import_module("benchmarks.language.__main__").main(quick(tmp_path))
+    tokens = {
+        row["loop"]: row["tokens ÷ real"] for row in results_of("language", tmp_path)["rows"][:8]
+    }
+    assert tokens["batches of 1"] == tokens["padding-free collator"] == 1 < tokens["batches of 8"]
+    assert (tmp_path / "language-quick.png").exists()
+
+
+def test_the_adapter_is_timed_against_the_trainer(tmp_path):
+    pytest.importorskip("accelerate")
+    assert in_own_process("language.pretrained", tmp_path)["rows"][-1]["steps"] == "4 later"
+
+
 def test_two_ranks_are_timed_against_plain_ddp(tmp_path):
     rows = in_own_process("ddp", tmp_path)["rows"]
     assert [row["at most"] for row in rows] == [2.0, 1.05]

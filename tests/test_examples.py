@@ -134,3 +134,13 @@ def test_contrastive_training_keeps_every_negative():
     assert step.grad_accum > 1
     assert relative_error(step.loss, loss) <= 1e-9
     assert relative_error(gradient(model), grad) <= 1e-9
+
+
+def test_lora_trains_only_the_adapter_on_trimmed_rows():
+    script = example("lora", "peft")
+    model, batch = script.with_lora(build("GPT2LMHeadModel")), text(16, 60)
+    frozen, passes = weights(model.get_input_embeddings()), watch(model.lm_head)
+    history = script.train(model, [batch] * 4, tight_limit(model, batch, share=0.5))
+    assert history.steps[-1].loss < history.steps[0].loss
+    assert torch.equal(weights(model.get_input_embeddings()), frozen)
+    assert len({samples for samples, _ in passes[-history.steps[-1].grad_accum :]}) > 1

@@ -170,7 +170,8 @@ class Comparison:
             self._revive = True
 
         parts = [self._forward([cut], restore=cut is self.cuts[0]) for cut in self.cuts]
-        pairs = zip(shapes, parts[0].shapes, strict=False)
+        # A packed row's outputs have one row, and are joined along its tokens.
+        pairs = zip(shapes if self.batch.lengths is None else [], parts[0].shapes, strict=False)
         self.objective.sideways_rows |= {a[0] for a, b in pairs if a != b and a[:1] == b[:1]}
         in_parts = [self._figures(part, rule) for part in parts]
         if not same_terms({tuple(found) for found in (figures, *in_parts)}):

@@ -32,7 +32,7 @@ def test_thirty_two_documents_train_in_the_memory_of_eight():
     limit = peak_of(model, lambda model: own_loss(model, packed([20] * 8)).backward())
     report = Accumulator(model, memory_limit=limit).backward(batch)
     assert_matches(report, model, unsplit(model, own_loss, batch), FLOAT32)
-    assert 4 <= report.grad_accum <= 8
+    assert 3 <= report.grad_accum <= 6
     assert (report.samples, report.whole_loss) == (32, False)
 
 
