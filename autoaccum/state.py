@@ -28,7 +28,7 @@ _POLICY = _same("good", "bad", "wait", "relieved", "best", "recompute_from")
 _COSTS = _same("by_size", "failed_from", "rough", "shares")
 _RULE = _same("reduction", "opened", "constant")
 _ROLE = _same("kind", "inverted", "offset", "floor", "mask", "untested", "unit")
-_TRIMMING = _same("steps", "allowed", "refused", "tries")
+_TRIMMING = _same("steps", "allowed", "widest", "refused", "tries")
 _TRUST = _same("doubt", "suspicion", "samples", "rechecks")
 _TRUST_SETS = _same("confirmed", "structures", "graphs")
 

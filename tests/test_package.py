@@ -11,7 +11,10 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     *({name} for name in ("__main__", "cli", "demo", "__init__")),
     {"training", "diagnostics", "integrations"},
-    *({name} for name in ("accumulator", "state", "passes", "step", "checks", "whole_loss")),
+    *(
+        {name}
+        for name in ("accumulator", "state", "passes", "step", "checks", "trimming", "whole_loss")
+    ),
     *({name} for name in ("loss", "parallel", "model", "layers", "rollback", "planning")),
     *({name} for name in ("batch", "internals", "memory")),
     {"errors", "reports", "arguments", "counts"},

@@ -27,6 +27,7 @@ class Sequences(NamedTuple):
     elements: int  # In one column of one row.
     starts: np.ndarray
     stops: np.ndarray
+    reads_padding: np.ndarray  # Whether a row's first label is predicted from its left padding.
 
     @property
     def sides(self) -> tuple[bool, bool]:
@@ -70,7 +71,10 @@ class Padding(NamedTuple):
         found = [pair for fields in by_width.values() if (pair := _sequences(fields))]
         if not any(any(group.sides) for group, _ in found):
             return None
-        kind = [(group.paths, group.sides, fillers) for group, fillers in found]
+        kind = [
+            (group.paths, group.sides, bool(group.reads_padding.any()), fillers)
+            for group, fillers in found
+        ]
         return cls([group for group, _ in found], zlib.crc32(repr(kind).encode()))
 
     def trim(self, rows: Rows) -> Trim:
@@ -119,21 +123,28 @@ def _sequences(fields: dict[Path, Tensor]) -> tuple[Sequences, list[Any]] | None
     outside = ~(np.maximum.accumulate(needed[:, ::-1], 1)[:, ::-1])
     if masks:
         outside |= ~np.maximum.accumulate(needed, 1)
-    needed = ~outside
-    for array in arrays.values() if outside.any() else ():
+    outside[~needed.any(1)] &= not masks  # A row that is all masked attends to all of its padding.
+    needed, first = ~outside, (np.arange(len(outside)), (~outside).argmax(1))
+    reads_padding = np.zeros(len(outside), dtype=bool)
+    for path, array in arrays.items() if outside.any() else ():
         padding = array[outside]
-        filler = np.partition(padding, len(padding) // 2)[len(padding) // 2]
-        is_filled = 2 * np.count_nonzero(padding == filler) > len(padding)
-        fillers.append(filler.item() if is_filled else None)
-        if is_filled:  # What stands out in the padding may count, such as a label there.
+        filler = np.partition(padding, len(padding) // 2)[len(padding) // 2].item()
+        if path in labels and (array == IGNORED).any():
+            filler = IGNORED
+        elif 2 * np.count_nonzero(padding == filler) <= len(padding):
+            filler = 0 if "mask" in str(path[-1]) or "weight" in str(path[-1]) else None
+        fillers.append(filler)
+        if filler is not None:  # What stands out in the padding may count, such as a label there.
             needed |= array != filler
+        if path in labels:
+            reads_padding |= (first[1] > 0) & (array[first] != IGNORED)
     width = needed.shape[1]
     # On the left, the last column of padding predicts the first label.
     starts = np.maximum(needed.argmax(1) - 1, 0)
     stops = np.where(needed.any(1), width - needed[:, ::-1].argmax(1), 0)
     stops = np.minimum(np.maximum(stops, starts + _NARROWEST), width)
     elements = sum(tensor.shape[2:].numel() for tensor in fields.values())
-    return Sequences(tuple(fields), width, elements, starts, stops), fillers
+    return Sequences(tuple(fields), width, elements, starts, stops, reads_padding), fillers
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:

@@ -181,6 +181,8 @@ class Comparison:
         totals, found = self._add_up(parts, rule)
         finding = Finding(rule, seen={key for key in figures if figures[key].is_active})
         finding.is_opaque = totals.is_opaque
+        if self.batch.lengths is not None and not all(map(self._can_be_repacked, shapes)):
+            finding.suspicion = "an output is neither by token nor by document"
         scaled = _scaled_by_batch(figures, in_parts, rule)
         spreads = watcher.spreads_beyond([part.watcher for part in parts])
         shares = [
@@ -220,6 +222,11 @@ class Comparison:
             if finding.doubt and self.stand_ins and self.stand_ins.calls != calls
             else finding
         )
+
+    def _can_be_repacked(self, shape: torch.Size) -> bool:
+        assert self.batch.lengths is not None
+        tokens = self.batch.lengths[self.cuts[0].start : self.cuts[-1].stop].sum()
+        return not shape or shape[:2] == (1, tokens) or shape[0] in (tokens, self.samples)
 
     def _judge(
         self,

@@ -13,7 +13,6 @@ from autoaccum.batch.reader import BatchReader
 from autoaccum.checks.caveats import Caveats
 from autoaccum.checks.checker import Checker
 from autoaccum.checks.schedule import CheckSchedule
-from autoaccum.checks.trimming import Trimming
 from autoaccum.loss.exchange import over_ranks
 from autoaccum.loss.objective import Objective
 from autoaccum.loss.totals import Totals
@@ -22,6 +21,7 @@ from autoaccum.parallel.strategy import Strategy
 from autoaccum.planning.plan import Plan, Replan, Weighting
 from autoaccum.rollback.rng import RNGState
 from autoaccum.rollback.snapshot import Snapshot
+from autoaccum.trimming.verdicts import Trimming
 from autoaccum.whole_loss import obstacles
 from autoaccum.whole_loss.rowwise import Recipes
 from autoaccum.whole_loss.runner import WholeFacts, WholeLoss

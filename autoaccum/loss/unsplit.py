@@ -75,6 +75,8 @@ class Scalars:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._reach = _NOWHERE
+        # The same at every step, or a compiled loss would be compiled anew.
+        self._recorder, self._bind = Recorder(), functools.cache(functools.partial)
 
     def learn(self, loss: GuardedLoss) -> bool:
         """Whether the next pass will record more, since this one has missed some terms."""
@@ -96,8 +98,11 @@ class Scalars:
             skipped = self._backbone
         # After `module.compile()`, a new forward would be compiled anew.
         eager = [module for module in skipped if not is_compiled(module)]
-        with Recorder() as recorder, wrapped_forward(eager, recorder.paused):
-            yield recorder.values
+        try:
+            with self._recorder as recorder, wrapped_forward(eager, recorder.paused, self._bind):
+                yield recorder.values
+        finally:
+            self._recorder.values = {}
 
 
 def _guard(term: Reduction) -> list[Number]:

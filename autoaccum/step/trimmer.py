@@ -6,9 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from autoaccum.batch.batch import Batch, MicroBatch, count_rows
 from autoaccum.batch.padding import Padding
-from autoaccum.checks.trimming import Trimming
 from autoaccum.checks.way import Way
-from autoaccum.checks.widening import widened
 from autoaccum.internals.modes import replays_cuda_graphs
 from autoaccum.layers.batchnorm import uses_batch_statistics
 from autoaccum.loss.terms import Term
@@ -17,6 +15,8 @@ from autoaccum.planning.plan import Plan, Replan
 from autoaccum.planning.planner import Planner
 from autoaccum.planning.policy import Split
 from autoaccum.rollback.snapshot import Snapshot
+from autoaccum.trimming.verdicts import Trimming
+from autoaccum.trimming.widening import widened
 
 
 @runtime_checkable
@@ -36,7 +36,7 @@ class Trimmer:
         self._work, self._way, self._batch, self._padding = work, way, batch, padding
         self._known: Trimming = way.known.trimming
         self._kind = 2 * padding.kind + work.hears_model
-        self._was_checked = False
+        self._is_allowed: bool | None = None
         self._error: str | None = None
 
     @classmethod
@@ -60,11 +60,10 @@ class Trimmer:
         groups = planner.group(batch, self._padding, split) if is_open else None
         weighting = way.choose(batch, max(split.parts, len(groups.rows) if groups else 0), before)
         if groups and not way.objective.wants_whole:
-            if not self._was_checked:
-                self._was_checked = True
-                if known.count_step() or self._kind not in known.allowed:
-                    known.check(batch, self._padding, self._kind, self._work.read, before)
-            if self._kind in known.allowed:
+            if self._is_allowed is None:
+                read = self._work.read
+                self._is_allowed = known.allows(batch, self._padding, self._kind, read, before)
+            if self._is_allowed:
                 parts = len(groups.rows)
                 return planner.grouped_plan(batch, groups, way.without_more_parts(weighting, parts))
         return plain(way.without_more_parts(weighting, split.parts))

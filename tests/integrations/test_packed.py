@@ -81,6 +81,15 @@ def test_outputs_come_back_as_one_row(documents):
     assert torch.equal(report.outputs[1], batch["labels"])
 
 
+def test_a_row_with_a_shifted_output_is_not_cut():
+    def loss(model, batch):
+        output = model(**batch)
+        return output.loss, output.logits[:, :-1].argmax(2)
+
+    model = build("LlamaForCausalLM", use_cache=False)
+    assert Accumulator(model, loss, grad_accum=2).backward(packed([7] * 4)).outputs.shape == (1, 27)
+
+
 def test_what_no_check_sees_is_not_cut():
     model, batch = build("LlamaForCausalLM", use_cache=False), packed([5, 6, 7])
     assert Accumulator(model, grad_accum=3, reduction="mean").backward(batch).samples == 1

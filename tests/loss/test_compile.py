@@ -96,3 +96,17 @@ def test_streams_and_evaluation_settle_after_their_first_batches():
         counts.append(len(graphs))
     assert counts == [counts[0]] * 4
     assert 1 <= counts[0] <= 4
+
+
+def test_a_compiled_loss_of_several_terms_settles():
+    def loss(model, batch):
+        return cross_entropy(model, batch) + model(batch[0]).square().mean()
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    graphs, accumulator = [], Accumulator(mlp(), torch.compile(loss, backend=backend))
+    counts = [accumulator.backward(classification(8)) and len(graphs) for _ in range(7)]
+    assert counts[-1] == counts[-3]

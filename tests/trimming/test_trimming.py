@@ -315,3 +315,64 @@ def test_what_the_check_found_is_saved():
     second.load_state_dict(first.state_dict())
     calls.clear()
     assert second.backward(batch).grad_accum == len(calls) > 1
+
+
+def pairs(model, batch):
+    rewards = (model(batch)[..., 0] * batch["attention_mask"]).sum(1)
+    return -functional.logsigmoid(rewards[0::2] - rewards[1::2])
+
+
+@pytest.mark.parametrize(
+    ("loss", "reduction", "reference"),
+    [
+        (lambda m, b: Loss((x := pairs(m, b)).sum(), len(x)), None, lambda *a: pairs(*a).mean()),
+        (lambda *arguments: pairs(*arguments).mean(), "mean", None),
+        (next_token, "mean", None),
+    ],
+    ids=["pairs", "mean over pairs", "mean over tokens"],
+)
+def test_a_declaration_that_holds_only_unsplit_is_not_regrouped(loss, reduction, reference):
+    assert run(loss, text(), reference=reference, reduction=reduction)[1] == [(12, WIDTH)]
+
+
+def test_labels_that_are_longer_than_their_inputs_are_kept():
+    batch = text([2, 2, 2, 24, 3, 3, 3, 3, 3, 3, 3, 3])
+    batch["labels"][4:] = 1  # Most of the inputs' padding lies under labels.
+    batch["labels"][:3, 2:] = -100
+    assert tokens(run(next_token, batch)[1]) < 12 * WIDTH
+
+
+def test_a_wider_batch_is_tried_again():
+    def loss(model, batch):
+        return next_token(model, batch) * (1 + (batch["labels"].shape[1] > 20))
+
+    model, wide = Reader(), text()
+    accumulator = Accumulator(model, loss)
+    for _ in range(4):
+        assert accumulator.backward({k: v[:, :20] for k, v in wide.items()}).grad_accum > 1
+    model.zero_grad()
+    assert_matches(accumulator.backward(wide), model, unsplit(model, loss, wide))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_row_that_starts_to_read_its_padding_keeps_it(side):
+    def loss(model, batch):  # As eager attention does, a position with nothing to see sees all.
+        logits, mask = (
+            model(batch | {"attention_mask": batch["attention_mask"] + 1e-30}),
+            batch["attention_mask"],
+        )
+        is_blind = (mask.cumsum(1) == 0)[..., None]
+        logits = torch.where(is_blind, logits.mean(1, keepdim=True), logits)
+        return functional.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:])
+
+    model, batch = Reader(), text(side=side)
+    quiet = batch["labels"].scatter(1, batch["attention_mask"].argmax(1, keepdim=True), -100)
+    accumulator = Accumulator(model, loss)
+    for _ in range(4):
+        assert accumulator.backward(batch | {"labels": quiet}).grad_accum > 1
+    if side == "right":
+        batch["attention_mask"][4] = 0
+    else:
+        batch["labels"][:6] = quiet[:6]
+    model.zero_grad()
+    assert_matches(accumulator.backward(batch), model, unsplit(model, loss, batch))

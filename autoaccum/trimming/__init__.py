@@ -1,0 +1,1 @@
+"""Decides whether padding may be trimmed, and hides that from the outputs."""
