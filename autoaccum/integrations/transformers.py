@@ -1,35 +1,39 @@
-"""The Transformers Trainer, with an Accumulator for its forward and backward passes."""
+"""The Transformers Trainer, with an Accumulator for its forward and backward passes.
 
-from collections.abc import Iterator, Mapping
+The other trainer's `training_step` and `prediction_step` run as they are, once per batch. While
+they do, `self.compute_loss` is a stand-in that runs the real one in micro-batches.
+"""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from autoaccum.accumulator import Accumulator
+from autoaccum.batch.containers import moved
+from autoaccum.errors import SplitWarning
+from autoaccum.integrations import settings
+from autoaccum.integrations.attributes import replaced
+from autoaccum.integrations.split_loss import SplitLoss
 
 __all__ = ["AutoAccumTrainer"]
 
-_SET_ELSEWHERE = {
-    "compute_loss": "Override the `compute_loss` method, or pass `compute_loss_func=`",
-    "criterion": "Pass `compute_loss_func=`",
-    "optimizers": "The Trainer's optimizer is used",
-    "precision": "Set `bf16` or `fp16` in the TrainingArguments",
-    "scaler": "Set `fp16` in the TrainingArguments",
-}
-
-
-class _Accumulator(Accumulator):
-    # Not `Loss`, which the Trainer's own evaluation cannot take.
-    _HOW_TO_DECLARE = (
-        'If it is only a mean over samples, pass `accumulator_kwargs={"reduction": "mean"}`. If '
-        'they do not lie along the first dimension, put "split_batch" there.'
-    )
+_NOT_SPLIT = (
+    "This trainer's `training_step` is not split, since it does not take its loss from one call of "
+    "`self.compute_loss(model, inputs)`. Move its forward pass and its loss there."
+)
+_CANNOT_RUN = (
+    "AutoAccumTrainer cannot be used with a `training_step` that {}. Compute the whole loss in one "
+    "call of `compute_loss`, and pass it to `self.accelerator.backward` as it is."
+)
 
 
 class AutoAccumTrainer(transformers.Trainer):
-    """A `transformers.Trainer` whose training steps split themselves to fit in memory.
+    """A `transformers.Trainer` whose steps split themselves to fit in memory.
 
     Args:
         accumulator_kwargs: The Accumulator's keywords, such as `memory_limit` or `grad_accum`.
@@ -40,71 +44,150 @@ class AutoAccumTrainer(transformers.Trainer):
         self, *args: Any, accumulator_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         self._options = dict(accumulator_kwargs or {})
-        for name, cure in _SET_ELSEWHERE.items():
-            if name in self._options:
-                raise ValueError(f"`accumulator_kwargs` cannot set `{name}`. {cure}.")
+        settings.check_options(self._options)
+        self._split_losses: dict[str, SplitLoss] = {}
+        self._step_batches: tuple[Any, ...] = ()
+        self._counted: tuple[Any, ...] = (None,)
         super().__init__(*args, **kwargs)
-        if problem := next(self._unsafe_settings(), None):
+        if problem := next(settings.unsafe_settings(self), None):
             raise ValueError(f"AutoAccumTrainer cannot be used with {problem}")
-        self._accumulator: Accumulator | None = None
-        self._step_batches: list[Any] = []
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().train(*args, **kwargs)
         finally:  # The next run may have another model or optimizer.
-            self._accumulator, self._step_batches = None, []
+            self._split_losses, self._step_batches = {}, ()
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
-        # The batches of `gradient_accumulation_steps` run together, to be weighted as one.
-        self._step_batches.append(inputs)
-        if not self.accelerator.sync_gradients:
-            return torch.zeros((), device=self.args.device)
-        batches, self._step_batches = self._step_batches, []
-        model.train()
-        if callable(getattr(self.optimizer, "train", None)):  # Schedule-free optimizers have modes.
-            self.optimizer.train()
-        if self._accumulator is None:  # Only now are the model and the optimizer wrapped.
-            self._accumulator = _Accumulator(
-                model,
-                self._micro_batch_loss,
-                scaler=self.accelerator.scaler,
-                optimizers=self.optimizer,
-                **self._options,
-            )
-        # Counting tokens across ranks in each micro-batch would hang ranks whose splits differ.
-        across_ranks = self.args.average_tokens_across_devices
-        self.args.average_tokens_across_devices = False
-        try:
-            return self._accumulator.backward_all(batches).loss.to(self.args.device)
-        finally:
-            self.args.average_tokens_across_devices = across_ranks
+        scaler, losses = self.accelerator.scaler, []
+        is_last, is_only = self.accelerator.sync_gradients, not self._step_batches
 
-    def _micro_batch_loss(self, model: nn.Module, inputs: Any) -> Any:
-        """The Trainer's loss, as if this micro-batch were the whole step."""
-        inputs = self._prepare_inputs(dict(inputs))  # A copy, since `compute_loss` pops the labels.
-        _, items = self.get_batch_samples(iter([inputs]), 1, self.args.device)
-        with self.compute_loss_context_manager():
-            return self.compute_loss(model, inputs, num_items_in_batch=items)
+        def compute_loss(batch: Any, keywords: dict[str, Any]) -> Any:
+            if losses and not (is_last and is_only):
+                raise ValueError(_CANNOT_RUN.format("takes two losses of each of several batches"))
+            # The batches of `gradient_accumulation_steps` run together, to be weighted as one.
+            self._step_batches += (batch,)
+            loss = torch.zeros((), device=self.args.device)
+            if is_last:
+                batches, self._step_batches = list(self._step_batches), ()
+                split = self._split("training", model, scaler=scaler, optimizers=self.optimizer)
+                loss = loss + split.train(batches, keywords, self._counts_itself(keywords)).to(loss)
+            # The step's own backward pass only reaches this leaf, and shows how it was scaled.
+            losses.append(loss.requires_grad_())
+            return loss.clone()
 
-    def _unsafe_settings(self) -> Iterator[str]:
-        args, backend = self.args, self.accelerator.distributed_type.value
-        optimizer = getattr(args.optim, "value", args.optim)
-        if args.auto_find_batch_size:
-            yield "`auto_find_batch_size`, which changes the batch size. Leave it out."
-        if "lomo" in optimizer or "layerwise" in optimizer:
-            yield (
-                f"optim={optimizer!r}, which updates weights during backward, where a retry "
-                "could not undo it. Choose another optimizer."
+        def applies(keywords: dict[str, Any]) -> bool:
+            return torch.is_grad_enabled() and not keywords.get("return_outputs")
+
+        # TRL's offloading expects one backward pass for each forward pass.
+        with (
+            replaced(self, maybe_activation_offload_context=contextlib.nullcontext()),
+            self._standing_in(model, compute_loss, applies),
+        ):
+            result = super().training_step(model, inputs, num_items_in_batch)
+        if not losses:
+            warnings.warn(_NOT_SPLIT, SplitWarning, stacklevel=2)
+        for loss in losses if is_last else ():
+            result = result + loss.detach() * (1 - self._factor_of(loss))
+        return result
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        step = super().prediction_step
+        is_stock = step.__func__ is transformers.Trainer.prediction_step
+        keeps_outputs = not (prediction_loss_only and is_stock)
+        # The Trainer only collects them, so they need not fit on the device together.
+        stay_on_host = is_stock and not (
+            self.args.world_size > 1
+            or self.args.batch_eval_metrics
+            or self.preprocess_logits_for_metrics
+        )
+
+        def placed(outputs: Any) -> Any:
+            return outputs if stay_on_host else moved(outputs, self.args.device)
+
+        def compute_loss(batch: Any, keywords: dict[str, Any]) -> Any:
+            split = self._split("evaluation", model)
+            counts_itself, items = self._counts_itself(keywords), keywords.get("num_items_in_batch")
+            loss, outputs = split.evaluate(
+                batch, keywords | {"keeps_outputs": keeps_outputs}, counts_itself
             )
-        if args.n_gpu > 1:
-            yield (
-                "several GPUs in one process (DataParallel). Start it with `torchrun`, or choose "
-                "one GPU with CUDA_VISIBLE_DEVICES."
-            )
-        if backend != "NO" and not backend.startswith("MULTI_"):
-            yield f"{backend}. Use one device or DDP, or autoaccum's own Trainer for FSDP2."
-        if getattr(self.accelerator, "parallelism_config", None) is not None:
-            yield "`parallelism_config`. Use one device or DDP."
+            loss = loss.to(self.args.device) * self._share_of_ranks(batch, items)
+            if not keywords.get("return_outputs"):
+                return loss
+            return loss, placed(outputs) if keeps_outputs else {}
+
+        given: Any = model
+        if isinstance(inputs, Mapping) and all(inputs.get(n) is None for n in self.label_names):
+            given = _Predictor(model, lambda b: placed(self._split("evaluation", model).predict(b)))
+        with self._standing_in(model, compute_loss, lambda _: True):
+            return step(given, inputs, prediction_loss_only, *args, **kwargs)
+
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._counted = (super()._get_num_items_in_batch(*args, **kwargs),)  # No counter to merge.
+        return self._counted[0]
+
+    def _counts_itself(self, keywords: dict[str, Any]) -> bool:
+        """Whether a subclass has made `num_items_in_batch` in its own `get_batch_samples`."""
+        return keywords.get("num_items_in_batch") is not self._counted[0]
+
+    @contextlib.contextmanager
+    def _standing_in(
+        self, model: nn.Module, split: Callable[..., Any], applies: Callable[..., bool]
+    ) -> Iterator[None]:
+        real = self.compute_loss
+
+        def stand_in(given: Any, inputs: Any, *args: Any, **keywords: Any) -> Any:
+            keywords.update(zip(("return_outputs", "num_items_in_batch"), args, strict=False))
+            given = given.module if isinstance(given, _Predictor) else given
+            with replaced(self, compute_loss=real):
+                if given is model and applies(keywords):
+                    return split(inputs, keywords)
+                return real(given, inputs, **keywords)
+
+        with replaced(self, compute_loss=stand_in):
+            yield
+
+    def _split(self, use: str, model: nn.Module, **options: Any) -> SplitLoss:
+        """Made on first use, since only then are the model and the optimizer wrapped."""
+        if use not in self._split_losses or self._split_losses[use].model is not model:
+            options |= self._options
+            if use != "training":
+                options.pop("compute_loss", None)
+            self._split_losses[use] = SplitLoss(self, model, options)
+        return self._split_losses[use]
+
+    def _factor_of(self, loss: Tensor) -> float:
+        """What the step has multiplied a loss by. Only a division among its batches is harmless."""
+        scaler, batches = self.accelerator.scaler, self.args.gradient_accumulation_steps
+        factor = (
+            0.0 if loss.grad is None else loss.grad.item() / (scaler.get_scale() if scaler else 1)
+        )
+        for count in (1, batches, getattr(self, "current_gradient_accumulation_steps", 1)):
+            if math.isclose(factor * count, 1, rel_tol=1e-5):
+                return 1 / count
+        raise ValueError(_CANNOT_RUN.format(f"scales the loss by {factor:.3g}"))
+
+    def _share_of_ranks(self, batch: Any, items: Any) -> Any:
+        """The Trainer averages the ranks' evaluation losses, each weighted by its share of tokens."""
+        args = self.args
+        if items is None or args.world_size == 1 or not args.average_tokens_across_devices:
+            return 1
+        with replaced(args, average_tokens_across_devices=False):
+            return self._get_num_items_in_batch([batch], args.device) * args.world_size / items
+
+
+class _Predictor:
+    """Stands in for the model where there are no labels, and so no loss to stand in for."""
+
+    def __init__(self, module: nn.Module, predict: Callable[[Any], Any]) -> None:
+        self.module, self._predict = module, predict
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+    def __call__(self, *args: Any, **inputs: Any) -> Any:
+        return self.module(*args, **inputs) if args else self._predict(inputs)

@@ -4,6 +4,8 @@ from unittest import mock
 
 import pytest
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
+
 
 def reset_accelerate():
     if state := sys.modules.get("accelerate.state"):

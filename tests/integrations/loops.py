@@ -6,6 +6,19 @@ from torch.utils.data import DataLoader
 from autoaccum import Accumulator
 from tests.integrations.support import RATE, own_loss
 
+SETTINGS = {
+    "optim": "sgd",
+    "learning_rate": RATE,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+    "num_train_epochs": 1,
+    "train_sampling_strategy": "sequential",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "use_cpu": True,
+}
+
 
 def lightning_module(model, clip=None, **options):
     import lightning
@@ -84,20 +97,8 @@ def with_accelerate(accelerator, model, samples, batch_size, clip=None, **option
 def training_arguments(folder, batch_size, **settings):
     import transformers
 
-    defaults = {
-        "optim": "sgd",
-        "learning_rate": RATE,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": 0.0,
-        "num_train_epochs": 1,
-        "train_sampling_strategy": "sequential",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "disable_tqdm": True,
-        "use_cpu": True,
-    }
     return transformers.TrainingArguments(
-        folder, per_device_train_batch_size=batch_size, **defaults | settings
+        folder, per_device_train_batch_size=batch_size, **SETTINGS | settings
     )
 
 
