@@ -1,11 +1,10 @@
-"""What the adapter knows about particular trainers and their settings."""
+"""The settings that the adapter refuses, and those that it changes while a loss runs."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from autoaccum.batch.containers import map_tensors, tensors_in
 from autoaccum.passes.two_stage import TwoStage
 
 _SET_ELSEWHERE = {
@@ -15,7 +14,6 @@ _SET_ELSEWHERE = {
     "precision": "Set `bf16` or `fp16` in the TrainingArguments",
     "scaler": "Set `fp16` in the TrainingArguments",
 }
-_PAIRED = "paired "  # Keeps the core from reading these fields as rows of padded text.
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -49,49 +47,16 @@ def unsafe_settings(trainer: Any) -> Iterator[str]:
             if args.world_size > 1 and getattr(part, "gather_across_devices", False):
                 yield (
                     "`gather_across_devices`, which would hang ranks whose splits differ. Leave it "
-                    "out, and pad all batches to one length: the loss then sees every rank's samples."
+                    "out and pad all batches to one length: the loss then sees all ranks' samples."
                 )
 
 
 def as_one_batch(args: Any, batches: int) -> dict[str, Any]:
-    """The arguments that a loss would see if a step's batches had come as one."""
-    values: dict[str, Any] = {"gradient_accumulation_steps": 1}
+    """The arguments that a loss would see if a step's batches had come as one, to one process."""
+    values: dict[str, Any] = {
+        "gradient_accumulation_steps": 1,
+        "average_tokens_across_devices": False,
+    }
     if steps := getattr(args, "steps_per_generation", None):  # GRPO's, in loader batches.
         values["steps_per_generation"] = steps / batches
     return values
-
-
-def stacks_pairs(trainer: Any) -> bool:
-    """Whether a batch holds all chosen answers, and then all rejected ones."""
-    return any(
-        kind.__module__.startswith("trl.") and kind.__name__ in ("DPOTrainer", "RewardTrainer")
-        for kind in type(trainer).__mro__
-    )
-
-
-def by_pairs(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """The batch with a row per pair, so that no cut parts one."""
-    rows = len(batch["input_ids"])
-    return {
-        _PAIRED + name if is_stacked else name: paired(value, rows) if is_stacked else value
-        for name, value in batch.items()
-        for is_stacked in [any(tensor.shape[:1] == (rows,) for tensor in tensors_in(value))]
-    }
-
-
-def by_rows(batch: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name.removeprefix(_PAIRED): stacked(value) if name.startswith(_PAIRED) else value
-        for name, value in batch.items()
-    }
-
-
-def paired(value: Any, rows: int) -> Any:
-    def pair(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (2, -1)).movedim(0, 1) if tensor.shape[:1] == (rows,) else tensor
-
-    return map_tensors(pair, value)
-
-
-def stacked(value: Any) -> Any:
-    return map_tensors(lambda t: t.movedim(1, 0).flatten(0, 1) if t.ndim > 1 else t, value)

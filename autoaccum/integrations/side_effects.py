@@ -1,7 +1,7 @@
 """Makes a step's many calls of `compute_loss` count as one.
 
 A trainer that works on several ranks gathers what its metrics are made of. So micro-batches are
-treated as ranks: each call only notes what it would send. Afterwards the loss runs once more, on one
+treated as ranks: each call only notes what it would send. Then the loss runs once more, on one
 sample, and receives what all of them have noted. The trainer's own code then logs the whole step.
 """
 
@@ -10,7 +10,6 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,11 +30,18 @@ _GATHERS = (
 )
 
 
-@dataclass
 class Call:
-    samples: int
-    sent: dict[Site, Any] = field(default_factory=dict)
-    changes: Changes = field(default_factory=dict)
+    """What one call of the loss has done. It travels among the extra outputs, so only those that
+    count arrive."""
+
+    def __init__(self, samples: int = 1) -> None:
+        self.samples = samples
+        self.sent: dict[Site, Any] = {}
+        self.changes: Changes = {}
+        self.outputs: Any = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call)  # Padding is trimmed only where that changes no output.
 
 
 class _SilentAccelerator:
@@ -73,7 +79,7 @@ class _SilentAccelerator:
         pass
 
     def _exchange(self, value: Any) -> tuple[list[Any], list[float]]:
-        # By place rather than by turn, since a micro-batch may skip a metric that it has no use for.
+        # By place rather than by turn, since a micro-batch may skip a metric.
         caller = sys._getframe(2)
         line = caller.f_code.co_name, caller.f_lineno
         site = *line, self._visits[line]
@@ -94,9 +100,11 @@ class SideEffects:
         """Notes in `call` what the code inside sends and changes, in place of doing it."""
         trainer = self._trainer
         silent = _SilentAccelerator(trainer.accelerator, call, received or {})
-        with attributes.replaced(trainer, accelerator=silent):
-            with attributes.taken_back(trainer) as call.changes:
-                yield silent
+        with (
+            attributes.replaced(trainer, accelerator=silent),
+            attributes.taken_back(trainer) as call.changes,
+        ):
+            yield silent
 
     def commit(
         self, calls: Sequence[Call], is_whole: bool, again: Callable[[Call, Received], Any]
@@ -112,7 +120,7 @@ class SideEffects:
         for sent, samples in everyones:
             for site, value in sent.items():
                 received.setdefault(site, []).append((value, samples))
-        loss = again(last := Call(1), received)
+        loss = again(last := Call(), received)
         if received and not last.changes.keys() <= self._is_gathered.keys():
             self._find_gathered(last.changes, loss, received, again)
         paths = dict.fromkeys(path for call in (last, *calls) for path in call.changes)
@@ -135,7 +143,7 @@ class SideEffects:
         """Sends nonsense, of two kinds so that one of them crosses any threshold."""
         self._is_gathered |= dict.fromkeys(changes.keys() - self._is_gathered.keys(), False)
         for spoil in (_raised, lambda tensor: -1000 - 7 * tensor):
-            other = again(call := Call(1), map_tensors(spoil, received))
+            other = again(call := Call(), map_tensors(spoil, received))
             for path, value in changes.items():
                 self._is_gathered[path] |= not attributes.is_same(value, call.changes.get(path))
             if isinstance(loss, Tensor) and not torch.allclose(loss, other, 1e-2, equal_nan=True):

@@ -110,19 +110,15 @@ class AutoAccumTrainer(transformers.Trainer):
             return outputs if stay_on_host else moved(outputs, self.args.device)
 
         def compute_loss(batch: Any, keywords: dict[str, Any]) -> Any:
-            split = self._split("evaluation", model)
-            counts_itself, items = self._counts_itself(keywords), keywords.get("num_items_in_batch")
-            loss, outputs = split.evaluate(
-                batch, keywords | {"keeps_outputs": keeps_outputs}, counts_itself
-            )
+            items, returns = keywords.get("num_items_in_batch"), keywords.get("return_outputs")
+            split = self._split("outputs" if returns and keeps_outputs else "evaluation", model)
+            loss, outputs = split.evaluate(batch, keywords, self._counts_itself(keywords))
             loss = loss.to(self.args.device) * self._share_of_ranks(batch, items)
-            if not keywords.get("return_outputs"):
-                return loss
-            return loss, placed(outputs) if keeps_outputs else {}
+            return (loss, {} if outputs is None else placed(outputs)) if returns else loss
 
         given: Any = model
         if isinstance(inputs, Mapping) and all(inputs.get(n) is None for n in self.label_names):
-            given = _Predictor(model, lambda b: placed(self._split("evaluation", model).predict(b)))
+            given = _Predictor(model, lambda b: placed(self._split("outputs", model).predict(b)))
         with self._standing_in(model, compute_loss, lambda _: True):
             return step(given, inputs, prediction_loss_only, *args, **kwargs)
 
@@ -157,7 +153,7 @@ class AutoAccumTrainer(transformers.Trainer):
             options |= self._options
             if use != "training":
                 options.pop("compute_loss", None)
-            self._split_losses[use] = SplitLoss(self, model, options)
+            self._split_losses[use] = SplitLoss(self, model, use, options)
         return self._split_losses[use]
 
     def _factor_of(self, loss: Tensor) -> float:
@@ -172,7 +168,7 @@ class AutoAccumTrainer(transformers.Trainer):
         raise ValueError(_CANNOT_RUN.format(f"scales the loss by {factor:.3g}"))
 
     def _share_of_ranks(self, batch: Any, items: Any) -> Any:
-        """The Trainer averages the ranks' evaluation losses, each weighted by its share of tokens."""
+        """The Trainer weights each rank's evaluation loss by its share of the tokens."""
         args = self.args
         if items is None or args.world_size == 1 or not args.average_tokens_across_devices:
             return 1

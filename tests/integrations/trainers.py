@@ -90,6 +90,12 @@ def reward(folder, options=None, batch_size=12, rows=24, **settings):
     return _trl("Reward", options, model, data, folder, batch_size, settings)
 
 
+def kto(folder, options=None, batch_size=12, rows=12, **settings):
+    model, data = llama(), table(rows, prompt=8, completion=16)
+    data = data.add_column("label", [row % 2 == 0 for row in range(rows)])
+    return _trl("KTO", options, model, data, folder, batch_size, settings, ref_model=llama())
+
+
 def grpo(folder, options=None, batch_size=12, rows=6, **settings):
     def variety(completions, **_):
         return [float(len(set(completion))) for completion in completions]
