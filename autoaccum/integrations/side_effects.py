@@ -111,7 +111,11 @@ class SideEffects:
     ) -> None:
         """`again` runs the loss on one sample. A whole loss has seen all ranks' samples."""
         everyones = [(call.sent, call.samples) for call in calls]
-        if self._trainer.accelerator.num_processes > 1 and not is_whole and calls[0].sent:
+        if (
+            self._trainer.accelerator.num_processes > 1
+            and not is_whole
+            and any(c.sent for c in calls)
+        ):
             everyones = moved(gather_object(on_host(everyones)), self._trainer.args.device)
         if len(everyones) == 1 or not any(call.sent or call.changes for call in calls):
             attributes.apply(self._trainer, calls[0].changes)

@@ -53,7 +53,7 @@ class SplitLoss:
             report = self._accumulator.backward_all(batches)
             if not self._in_stages:
                 calls = _each_once(report.outputs[0])
-                is_whole = calls[0].samples == report.samples
+                is_whole = report.whole_loss and calls[0].samples == report.samples
                 self._effects.commit(calls, is_whole, partial(self._on_one_sample, batches[0]))
         return report.loss
 

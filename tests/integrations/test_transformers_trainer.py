@@ -1,8 +1,10 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 
+from autoaccum import Auto, SplitWarning, TwoStage, memory_limit
 from tests.integrations.loops import logged_losses, training_arguments
 from tests.integrations.support import (
     FLOAT32,
@@ -100,6 +102,134 @@ def test_it_combines_with_another_trainer_and_its_compute_loss(tmp_path):
     model, data = build("LlamaForCausalLM"), text()
     expected = trained(model, [data], lambda model, batch: 2 * own_loss(model, batch))
     check(limited(model, training_arguments(tmp_path, 12), data, Both), expected, FLOAT32)
+
+
+def run_as(other, tmp_path, options=None, joined=1):
+    """Two steps of twelve samples, as `other` takes them or, given options, split."""
+
+    class Mine(AutoAccumTrainer, other):
+        pass
+
+    torch.manual_seed(0)
+    model, samples = build("LlamaForCausalLM"), samples_of(text(24))
+    before = weights(model)
+    args = training_arguments(tmp_path, 12 // joined, gradient_accumulation_steps=joined)
+    kind = other if options is None else partial(Mine, accumulator_kwargs=options)
+    trainer = kind(model, args, train_dataset=samples)
+    return trainer, logged_losses(trainer), weights(model) - before
+
+
+def assert_runs_alike(other, tmp_path, options, joined=1):
+    stock, split = run_as(other, tmp_path), run_as(other, tmp_path, options, joined)
+    assert split[1] == pytest.approx(stock[1], rel=FLOAT32)
+    assert relative_error(split[2], stock[2]) <= FLOAT32
+    return split[0], stock[0]
+
+
+def test_the_other_trainers_hooks_run_as_often_as_without_a_split(tmp_path):
+    calls = []
+
+    class Counting(transformers.Trainer):
+        def get_batch_samples(self, *args):
+            calls.append("get_batch_samples")
+            return super().get_batch_samples(*args)
+
+        def _prepare_inputs(self, inputs):
+            calls.append("_prepare_inputs")
+            return super()._prepare_inputs(inputs)
+
+        def training_step(self, *args):
+            calls.append("training_step")
+            return super().training_step(*args)
+
+    assert_runs_alike(Counting, tmp_path, {"grad_accum": 3})
+    assert calls == ["get_batch_samples", "training_step", "_prepare_inputs"] * 4
+
+
+def test_what_compute_loss_notes_on_the_trainer_counts_once(tmp_path):
+    class Noting(transformers.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.tokens, self.notes = 0, {"steps": torch.tensor(0), "mean": [], "firsts": []}
+
+        def compute_loss(self, model, inputs, **kwargs):
+            self.tokens += int(inputs["attention_mask"].sum())
+            self.notes["steps"] += 1
+            firsts = inputs["input_ids"][:, 0].double()
+            self.notes["mean"].append(firsts.mean().item())
+            self.notes["firsts"].append(self.accelerator.gather(firsts).max().item())
+            return super().compute_loss(model, inputs, **kwargs)
+
+    options = {"grad_accum": Auto(probe=False, max_microbatch_size=5), "memory_limit": "600KiB"}
+    split, stock = assert_runs_alike(Noting, tmp_path, options)
+    assert split.tokens == stock.tokens
+    torch.testing.assert_close(split.notes, stock.notes)
+
+
+def test_a_count_of_the_other_trainers_own_is_kept(tmp_path):
+    class PerRow(transformers.Trainer):
+        def get_batch_samples(self, *args):
+            batches, _ = super().get_batch_samples(*args)
+            return batches, sum(len(batch["labels"]) for batch in batches)
+
+    assert_runs_alike(PerRow, tmp_path, {"grad_accum": 5})
+
+
+def stepping(factor, forward=lambda self, *args: self.compute_loss(*args)):
+    class Stepping(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch):
+            loss = factor * forward(self, model, inputs) / self.args.gradient_accumulation_steps
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    return Stepping
+
+
+def test_a_training_step_with_its_own_backward_is_split(tmp_path):
+    assert_runs_alike(stepping(1), tmp_path, {"grad_accum": 2}, joined=2)
+
+
+def test_a_training_step_that_scales_the_loss_is_refused_before_an_update(tmp_path):
+    with pytest.raises(ValueError, match="scales the loss by 2"):
+        run_as(stepping(2), tmp_path, {})
+
+
+def test_a_training_step_without_compute_loss_runs_whole_and_warns(tmp_path):
+    with pytest.warns(SplitWarning, match="not split"):
+        assert_runs_alike(stepping(1, lambda _, *args: own_loss(*args)), tmp_path, {})
+
+
+def test_two_stage_takes_the_place_of_the_training_loss(tmp_path):
+    def encode(model, batch):
+        return model(batch["input_ids"]).logits[:, :2]
+
+    def contrast(model, encoded):
+        scores = encoded[:, 0] @ encoded[:, 1].T
+        return torch.nn.functional.cross_entropy(scores, torch.arange(len(scores)))
+
+    class Contrastive(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return contrast(model, encode(model, inputs))
+
+    options = {"compute_loss": TwoStage(encode, contrast), "grad_accum": 3}
+    assert_runs_alike(Contrastive, tmp_path, options)
+
+
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_evaluation_and_prediction_are_split(has_labels, tmp_path):
+    model, data = build("LlamaForCausalLM"), text(20)
+    samples = samples_of({k: v for k, v in data.items() if has_labels or k != "labels"})
+    args = training_arguments(tmp_path, 12, per_device_eval_batch_size=12)
+    stock = transformers.Trainer(model, args, eval_dataset=samples)
+    with memory_limit("1GiB", model) as memory:
+        metrics = stock.evaluate()
+    expected, sizes = stock.predict(samples), []
+    model.register_forward_hook(lambda *call: sizes.append(len(call[2].logits)))
+    options = {"memory_limit": memory.peak // 2}
+    trainer = AutoAccumTrainer(model, args, eval_dataset=samples, accumulator_kwargs=options)
+    assert trainer.evaluate().get("eval_loss") == pytest.approx(metrics.get("eval_loss"))
+    torch.testing.assert_close(trainer.predict(samples)[:2], expected[:2])
+    assert max(sizes) < 12
 
 
 def test_the_trainers_bf16_applies_to_every_micro_batch(tmp_path):

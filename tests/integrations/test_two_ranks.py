@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-for library in ("accelerate", "lightning", "transformers"):
+for library in ("accelerate", "lightning", "sentence_transformers", "trl"):
     pytest.importorskip(library)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import tempfile
 
 import datasets
 import pytest
@@ -105,15 +106,17 @@ def grpo(folder, options=None, batch_size=12, rows=6, **settings):
     return _trl("GRPO", options, model, data, folder, batch_size, settings, reward_funcs=variety)
 
 
-def embedder(folder, options=None, batch_size=12, rows=24, loss=None, **settings):
+def embedder(folder, options=None, batch_size=12, rows=24, loss=None, width=None, **settings):
     library = pytest.importorskip("sentence_transformers")
     from sentence_transformers.sentence_transformer import losses
 
     torch.manual_seed(0)
-    saved = f"{folder}/bert"
+    saved = tempfile.mkdtemp(dir=folder)
     build("BertModel", initializer_range=0.2).float().save_pretrained(saved)
     tokenizer().save_pretrained(saved)
     model = library.SentenceTransformer(saved, device="cpu", local_files_only=True)
+    if width:
+        model[0].processing_kwargs = {"text": {"padding": "max_length", "max_length": width}}
     args = config(library.SentenceTransformerTrainingArguments, folder, batch_size, **settings)
     data = table(rows, anchor=16, positive=32)
     return combined(library.SentenceTransformerTrainer, options)(

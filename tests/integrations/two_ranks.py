@@ -2,14 +2,17 @@
 
 import sys
 import warnings
+from functools import partial
 
 import accelerate
+import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
-from autoaccum import SplitWarning
+from autoaccum import Auto, SplitWarning
 from autoaccum.integrations.transformers import AutoAccumTrainer
-from tests.integrations import loops
+from tests.integrations import loops, trainers
 from tests.integrations.support import (
     batches_of,
     build,
@@ -54,9 +57,46 @@ def run(loop, folder, rank):
     }
 
 
+def with_other_trainers(folder, rank):
+    """Two ranks that gather their metrics, and make different numbers of calls to do so."""
+    settings = {"batch_size": 6, "ddp_backend": "gloo"}
+    for make, rows in (trainers.sft, 12), (trainers.dpo, 12), (trainers.grpo, 3):
+        expected, peak = trainers.measured(make(folder, rows=rows, **settings))
+        options = {"grad_accum": NO_PROBE, "memory_limit": int(0.7 * peak) if rank else None}
+        got = trainers.outcome(make(folder, options, rows=rows, **settings))
+        trainers.assert_same(got, expected)
+
+
+def with_negatives_from_both_ranks(folder, rank):
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    settings = {"batch_size": 6, "rows": 12, "width": 32, "ddp_backend": "gloo"}
+    gathering = partial(MultipleNegativesRankingLoss, gather_across_devices=True)
+    with pytest.raises(ValueError, match="gather_across_devices"):
+        trainers.embedder(folder, {}, loss=gathering, **settings)
+    expected = trainers.outcome(trainers.embedder(folder, loss=gathering, **settings))
+    options = {"grad_accum": Auto(max_microbatch_size=2 if rank else None)}
+    update, logs = trainers.outcome(trainers.embedder(folder, options, **settings))
+    trainers.assert_same((update, logs[:-1]), (expected[0], expected[1][:-1]))
+
+
+def with_evaluation(folder, rank):
+    """The ranks count different numbers of tokens."""
+    torch.manual_seed(0)
+    model, samples = build("LlamaForCausalLM"), samples_of(text(12))
+    args = loops.training_arguments(folder, 6, per_device_eval_batch_size=6, ddp_backend="gloo")
+    expected = transformers.Trainer(model, args).predict(samples)
+    options = {"grad_accum": Auto(max_microbatch_size=2 if rank else None)}
+    got = AutoAccumTrainer(model, args, accumulator_kwargs=options).predict(samples)
+    torch.testing.assert_close(got[:2], expected[:2])
+    assert got.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("error", SplitWarning)
     folder, rank = sys.argv[1], accelerate.PartialState(cpu=True).process_index
+    for compare in with_other_trainers, with_negatives_from_both_ranks, with_evaluation:
+        compare(folder, rank)
     everything = with_accelerate, with_transformers, with_lightning
     results = {loop.__name__: run(loop, folder, rank) for loop in everything}
     torch.save(results, f"{folder}/{rank}.pt")
