@@ -63,7 +63,8 @@ def apply(owner: Any, changes: Changes) -> None:
 
 
 def current(owner: Any, path: Path) -> Any:
-    return _holder(owner, path).get(path[-1])
+    inherited = getattr(type(owner), path[0], None) if len(path) == 1 else None
+    return _holder(owner, path).get(path[-1], inherited)
 
 
 def merged(old: Any, values: Sequence[Any], shares: Sequence[float]) -> Any:

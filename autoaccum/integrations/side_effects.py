@@ -28,6 +28,10 @@ _GATHERS = (
     "This loss cannot be split exactly: it depends on a value that `compute_loss` gathers from all "
     'samples. Pass `accumulator_kwargs={"reduction": "whole"}`.'
 )
+_APPROXIMATE = (
+    "What `compute_loss` logs or counts is only merged over micro-batches, since it raised {} when "
+    "it was run on one sample without gradients."
+)
 
 
 class Call:
@@ -124,9 +128,15 @@ class SideEffects:
         for sent, samples in everyones:
             for site, value in sent.items():
                 received.setdefault(site, []).append((value, samples))
-        loss = again(last := Call(), received)
-        if received and not last.changes.keys() <= self._is_gathered.keys():
-            self._find_gathered(last.changes, loss, received, again)
+        try:
+            loss = again(last := Call(), received)
+            if received and not last.changes.keys() <= self._is_gathered.keys():
+                self._find_gathered(last.changes, loss, received, again)
+        except SplitWarning:
+            raise
+        except Exception as error:  # The gradient is complete, and a log is not worth the run.
+            last = Call()
+            warnings.warn(_APPROXIMATE.format(type(error).__name__), stacklevel=2)
         paths = dict.fromkeys(path for call in (last, *calls) for path in call.changes)
         attributes.apply(self._trainer, {p: self._value(p, calls, last.changes) for p in paths})
 

@@ -15,7 +15,7 @@ from autoaccum.batch.containers import on_host
 from autoaccum.integrations import layouts, settings
 from autoaccum.integrations.attributes import replaced
 from autoaccum.integrations.side_effects import Call, Received, SideEffects
-from autoaccum.internals.modes import eval_mode, with_gradients, wrapped_forward
+from autoaccum.internals.modes import eval_mode, uncompiled, with_gradients, wrapped_forward
 from autoaccum.loss.terms import unpack
 from autoaccum.rollback.rng import RNGState
 
@@ -105,13 +105,15 @@ class SplitLoss:
             return trainer.get_batch_samples(iter([inputs]), 1, trainer.args.device)[1]
 
     def _on_one_sample(self, data: Any, call: Call, received: Received) -> Any:
-        model, device = self._trainer.model, self._trainer.args.device
-        batch, rng, mode = self._accumulator.reader.read(data), RNGState([device]), model.training
-        rows = slice(0, batch.samples if batch.refusal else 1)
+        model, batch = self._trainer.model, self._accumulator.reader.read(data)
+        device, mode = self._accumulator.budget.memory.device, model.training
+        rows, rng = slice(0, batch.samples if batch.refusal else 1), RNGState([device])
         try:
-            with with_gradients(), torch.no_grad(), self._without_ddp(), eval_mode(model):
+            with with_gradients(), torch.no_grad(), uncompiled(), eval_mode(model):
                 model.training = mode  # It names the log, while the layers' statistics stay.
-                return self._loss(batch.on_device(rows, device, duplicate=True), call, received)[0]
+                with self._without_ddp():
+                    sample = batch.on_device(rows, device, duplicate=True)
+                    return self._loss(sample, call, received)[0]
         finally:
             rng.restore()
 

@@ -166,6 +166,22 @@ def test_what_compute_loss_notes_on_the_trainer_counts_once(tmp_path):
     torch.testing.assert_close(split.notes, stock.notes)
 
 
+def test_a_loss_that_cannot_run_once_more_for_its_logs_still_trains(tmp_path):
+    class Demanding(transformers.Trainer):
+        tokens = 0
+
+        def compute_loss(self, model, inputs, **kwargs):
+            self.tokens += int(inputs["attention_mask"].sum())
+            loss = super().compute_loss(model, inputs, **kwargs)
+            if not any(module.training for module in model.children()):
+                raise RuntimeError("This is a training loss.")
+            return loss
+
+    with pytest.warns(UserWarning, match="only merged"):
+        split, stock = assert_runs_alike(Demanding, tmp_path, {"grad_accum": 3})
+    assert split.tokens == stock.tokens
+
+
 def test_a_count_of_the_other_trainers_own_is_kept(tmp_path):
     class PerRow(transformers.Trainer):
         def get_batch_samples(self, *args):

@@ -1,8 +1,8 @@
 """Other libraries' trainers on tiny models, run as they are and under AutoAccumTrainer."""
 
 import copy
+import os
 import random
-import tempfile
 
 import datasets
 import pytest
@@ -111,9 +111,12 @@ def embedder(folder, options=None, batch_size=12, rows=24, loss=None, width=None
     from sentence_transformers.sentence_transformer import losses
 
     torch.manual_seed(0)
-    saved = tempfile.mkdtemp(dir=folder)
-    build("BertModel", initializer_range=0.2).float().save_pretrained(saved)
-    tokenizer().save_pretrained(saved)
+    saved = f"{folder}/bert"
+    if not os.path.exists(saved) and not int(os.environ.get("RANK", 0)):
+        build("BertModel", initializer_range=0.2).float().save_pretrained(saved)
+        tokenizer().save_pretrained(saved)
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
     model = library.SentenceTransformer(saved, device="cpu", local_files_only=True)
     if width:
         model[0].processing_kwargs = {"text": {"padding": "max_length", "max_length": width}}
