@@ -61,7 +61,7 @@ class AutoAccumTrainer(transformers.Trainer):
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
-        scaler, losses = self.accelerator.scaler, []
+        scaler, losses = self.accelerator.scaler, list[Tensor]()
         is_last, is_only = self.accelerator.sync_gradients, not self._step_batches
 
         def compute_loss(batch: Any, keywords: dict[str, Any]) -> Any:

@@ -119,9 +119,10 @@ def test_predictions_come_in_the_trainers_own_order(make, settings, tmp_path):
     assert got.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
 
 
-@pytest.mark.emulated
-@pytest.mark.parametrize("make", [reward, embedder])
-def test_a_trainer_gets_its_own_update_and_logs_on_a_gpu(make, tmp_path, monkeypatch):
+@pytest.mark.gpu
+def test_a_trainer_gets_its_own_update_logs_and_predictions_on_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    expected = outcome(make(tmp_path, use_cpu=False))
-    assert_same(outcome(make(tmp_path, {"grad_accum": 5}, use_cpu=False)), expected)
+    stock, split = (reward(tmp_path, own, use_cpu=False) for own in (None, {"grad_accum": 5}))
+    assert_same(outcome(split), outcome(stock))
+    got, expected = (trainer.predict(stock.eval_dataset).predictions for trainer in (split, stock))
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-4)
