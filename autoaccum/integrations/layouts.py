@@ -60,12 +60,14 @@ def paired(value: Any, rows: int) -> Any:
 
 
 def stacked(value: Any) -> Any:
-    return map_tensors(lambda t: t.movedim(1, 0).flatten(0, 1) if t.ndim > 1 else t, value)
+    return map_tensors(
+        lambda t: t.movedim(1, 0).flatten(0, 1) if t.shape[1:2] == (2,) else t, value
+    )
 
 
-def is_one_row(batch: Any) -> bool:
+def is_padding_free(batch: Any, samples: int) -> bool:
     tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    return isinstance(tokens, Tensor) and tokens.ndim == 2 and len(tokens) == 1
+    return isinstance(tokens, Tensor) and tokens.ndim == 2 and len(tokens) == 1 < samples
 
 
 def in_one_row(parts: Sequence[Any]) -> Any:
@@ -73,6 +75,7 @@ def in_one_row(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if isinstance(first, Tensor):
         return torch.cat([*parts], 1) if first.ndim > 1 else first
-    if (items := children(first)) is None:
+    if children(first) is None:
         return first
-    return rebuilt(first, [in_one_row([part[key] for part in parts]) for key, _ in items])
+    fields = zip(*([value for _, value in children(part) or ()] for part in parts), strict=True)
+    return rebuilt(first, [in_one_row(field) for field in fields])

@@ -61,7 +61,9 @@ class SplitLoss:
         """The loss of this rank's batch, and its outputs on the host."""
         self._keywords, self._counts_itself = keywords, counts_itself
         batch, got = self._for_cutting(batch), list[Any]()
-        self._is_one_row = layouts.is_one_row(batch) and not self._cuts_as_given
+        self._is_one_row = layouts.is_padding_free(
+            batch, self._accumulator.reader.read(batch).samples
+        )
         with replaced(self._trainer.args, average_tokens_across_devices=False), self._without_ddp():
             report = self._accumulator.evaluate([batch], lambda *outputs: got.extend(outputs))
             calls, outputs = _each_once(got[0]), got[1]

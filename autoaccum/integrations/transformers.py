@@ -26,6 +26,10 @@ _NOT_SPLIT = (
     "This trainer's `training_step` is not split, since it does not take its loss from one call of "
     "`self.compute_loss(model, inputs)`. Move its forward pass and its loss there."
 )
+_NEEDS_NO_GRAD = (
+    "Evaluation is not split, since `compute_loss` fails where gradients are enabled, and the "
+    "weights of micro-batches are read from its graph. Detach the tensors that it exports."
+)
 _CANNOT_RUN = (
     "AutoAccumTrainer cannot be used with a `training_step` that {}. Compute the whole loss in one "
     "call of `compute_loss`, and pass it to `self.accelerator.backward` as it is."
@@ -112,7 +116,13 @@ class AutoAccumTrainer(transformers.Trainer):
         def compute_loss(batch: Any, keywords: dict[str, Any]) -> Any:
             items, returns = keywords.get("num_items_in_batch"), keywords.get("return_outputs")
             split = self._split("outputs" if returns and keeps_outputs else "evaluation", model)
-            loss, outputs = split.evaluate(batch, keywords, self._counts_itself(keywords))
+            try:
+                loss, outputs = split.evaluate(batch, keywords, self._counts_itself(keywords))
+            except RuntimeError as error:
+                if "requires grad" not in str(error):
+                    raise
+                warnings.warn(_NEEDS_NO_GRAD, stacklevel=2)
+                return self.compute_loss(model, batch, **keywords)
             loss = loss.to(self.args.device) * self._share_of_ranks(batch, items)
             return (loss, {} if outputs is None else placed(outputs)) if returns else loss
 

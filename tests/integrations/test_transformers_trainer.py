@@ -47,7 +47,8 @@ def test_the_trainer_gets_the_unsplit_update_and_loss(name, tolerance, joined, t
     expected = trained(model, batches_of(data, 12 * joined), clip=0.5)
     args = training_arguments(tmp_path, 12, gradient_accumulation_steps=joined, max_grad_norm=0.5)
     across_ranks = args.average_tokens_across_devices
-    check(limited(model, args, data, grad_accum=NO_PROBE), expected, tolerance)
+    untrimmed = Auto(probe=False, trim_padding=False)  # Or the short rows would fit whole.
+    check(limited(model, args, data, grad_accum=untrimmed), expected, tolerance)
     assert args.average_tokens_across_devices == across_ranks
 
 
@@ -246,6 +247,40 @@ def test_evaluation_and_prediction_are_split(has_labels, tmp_path):
     assert trainer.evaluate().get("eval_loss") == pytest.approx(metrics.get("eval_loss"))
     torch.testing.assert_close(trainer.predict(samples)[:2], expected[:2])
     assert max(sizes) < 12
+
+
+def test_the_predictions_for_a_single_row_keep_its_padding(tmp_path):
+    model, samples = build("BertForMaskedLM"), samples_of(text(3))
+    args = training_arguments(tmp_path, 1, per_device_eval_batch_size=1)
+    expected = transformers.Trainer(model, args).predict(samples)
+    torch.testing.assert_close(AutoAccumTrainer(model, args).predict(samples)[:2], expected[:2])
+
+
+def test_padding_is_trimmed_under_the_trainer(tmp_path):
+    model, data, widths = build("LlamaForCausalLM"), text(), set()
+    expected = trained(model, [data])
+    sixes = Auto(max_microbatch_size=6)
+    trainer = limited(model, training_arguments(tmp_path, 12), data, share=2, grad_accum=sixes)
+    model.lm_head.register_forward_hook(lambda *call: widths.add(call[2].shape[:2]))
+    trainer.train()
+    assert any(rows > 3 and width < 24 for rows, width in widths)  # No check has so many rows.
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(expected[1][0], rel=FLOAT32)
+
+
+def test_an_evaluation_that_cannot_be_split_runs_whole_and_warns(tmp_path):
+    class Exporting(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            loss, outputs = super().compute_loss(*args, **kwargs)
+            outputs.logits.numpy()  # Only without gradients.
+            return loss, outputs
+
+    class Mine(AutoAccumTrainer, Exporting):
+        pass
+
+    model, data = build("LlamaForCausalLM"), text(8)
+    with pytest.warns(UserWarning, match="not split"):
+        metrics = Mine(model, training_arguments(tmp_path, 8)).evaluate(samples_of(data))
+    assert metrics["eval_loss"] == pytest.approx(own_loss(model, data).item(), rel=FLOAT32)
 
 
 def test_the_trainers_bf16_applies_to_every_micro_batch(tmp_path):

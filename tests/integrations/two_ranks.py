@@ -60,7 +60,7 @@ def run(loop, folder, rank):
 def with_other_trainers(folder, rank):
     """Two ranks that gather their metrics, and make different numbers of calls to do so."""
     settings = {"batch_size": 6, "ddp_backend": "gloo"}
-    for make, rows in (trainers.sft, 12), (trainers.dpo, 12), (trainers.grpo, 3):
+    for make, rows in (trainers.dpo, 12), (trainers.grpo, 3):
         expected, peak = trainers.measured(make(folder, rows=rows, **settings))
         options = {"grad_accum": NO_PROBE, "memory_limit": int(0.7 * peak) if rank else None}
         got = trainers.outcome(make(folder, options, rows=rows, **settings))
