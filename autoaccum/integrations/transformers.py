@@ -101,7 +101,7 @@ class AutoAccumTrainer(transformers.Trainer):
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         step = super().prediction_step
-        is_stock = step.__func__ is transformers.Trainer.prediction_step
+        is_stock = getattr(step, "__func__", None) is transformers.Trainer.prediction_step
         keeps_outputs = not (prediction_loss_only and is_stock)
         # The Trainer only collects them, so they need not fit on the device together.
         stay_on_host = is_stock and not (
@@ -169,9 +169,8 @@ class AutoAccumTrainer(transformers.Trainer):
     def _factor_of(self, loss: Tensor) -> float:
         """What the step has multiplied a loss by. Only a division among its batches is harmless."""
         scaler, batches = self.accelerator.scaler, self.args.gradient_accumulation_steps
-        factor = (
-            0.0 if loss.grad is None else loss.grad.item() / (scaler.get_scale() if scaler else 1)
-        )
+        scale = scaler.get_scale() if scaler else 1
+        factor = 0.0 if loss.grad is None else loss.grad.item() / scale
         for count in (1, batches, getattr(self, "current_gradient_accumulation_steps", 1)):
             if math.isclose(factor * count, 1, rel_tol=1e-5):
                 return 1 / count

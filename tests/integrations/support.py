@@ -5,12 +5,13 @@ import copy
 import pytest
 import torch
 
-from autoaccum import memory_limit
+from autoaccum import Auto, memory_limit
 from tests.support import weights
 
 VOCABULARY = 40
 RATE = 0.1
 FLOAT32 = 1e-5  # Transformers computes some losses and norms in float32, whatever the model's type.
+RETRIED = Auto(probe=False, trim_padding=False)  # Trimmed, a batch of short rows would fit whole.
 
 
 def build(name, dropout=0.0, layers=2, **settings):

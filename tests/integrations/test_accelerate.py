@@ -5,6 +5,7 @@ from torch import nn
 from autoaccum import Accumulator, estimate_memory
 from tests.integrations.loops import with_accelerate
 from tests.integrations.support import (
+    RETRIED,
     batches_of,
     build,
     own_loss,
@@ -14,7 +15,7 @@ from tests.integrations.support import (
     tight_limit,
     trained,
 )
-from tests.support import NO_PROBE, relative_error, weights
+from tests.support import relative_error, weights
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -35,7 +36,7 @@ def check(accelerator, model, tolerance, autocast=None, **options):
     assert logged == pytest.approx(losses, rel=tolerance)
 
 
-@pytest.mark.parametrize("grad_accum", ["auto", NO_PROBE], ids=["probed", "retried"])
+@pytest.mark.parametrize("grad_accum", ["auto", RETRIED], ids=["probed", "retried"])
 def test_an_accelerate_loop_gets_the_unsplit_update_and_loss(grad_accum):
     check(accelerate.Accelerator(cpu=True), build("BertForMaskedLM"), 1e-9, grad_accum=grad_accum)
 
@@ -50,7 +51,7 @@ def test_accelerates_scaler_is_applied_once_and_clipping_sees_unscaled_gradients
     # Accelerate turns fp16 on for accelerators only.
     accelerator.native_amp = True
     accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
-    check(accelerator, build("GPT2LMHeadModel").float(), 5e-3, torch.float16, grad_accum=NO_PROBE)
+    check(accelerator, build("GPT2LMHeadModel").float(), 5e-3, torch.float16, grad_accum=RETRIED)
     assert accelerator.scaler.get_scale() == 1024
 
 

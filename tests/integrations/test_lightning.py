@@ -5,6 +5,7 @@ from autoaccum import Accumulator
 from tests.integrations.loops import lightning_module, lightning_trainer, with_lightning
 from tests.integrations.support import (
     FLOAT32,
+    RETRIED,
     batches_of,
     build,
     own_loss,
@@ -14,7 +15,7 @@ from tests.integrations.support import (
     tight_limit,
     trained,
 )
-from tests.support import NO_PROBE, relative_error, weights
+from tests.support import relative_error, weights
 
 lightning = pytest.importorskip("lightning")
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -36,7 +37,7 @@ def check(model, tolerance, settings=None, clip=None, autocast=None, **options):
     assert logged == pytest.approx(losses, rel=max(tolerance, 1e-6))  # Lightning logs in float32.
 
 
-@pytest.mark.parametrize("grad_accum", ["auto", NO_PROBE], ids=["probed", "retried"])
+@pytest.mark.parametrize("grad_accum", ["auto", RETRIED], ids=["probed", "retried"])
 def test_a_lightning_module_gets_the_unsplit_update_and_loss(grad_accum):
     check(build("BertForMaskedLM"), 1e-9, clip=0.5, grad_accum=grad_accum)
 
@@ -50,7 +51,7 @@ def test_lightnings_scaler_is_applied_once_and_clipping_sees_unscaled_gradients(
     scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
     plugin = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
     model = build("GPT2LMHeadModel").float()
-    check(model, 5e-3, {"plugins": plugin}, 0.5, torch.float16, grad_accum=NO_PROBE)
+    check(model, 5e-3, {"plugins": plugin}, 0.5, torch.float16, grad_accum=RETRIED)
     assert scaler.get_scale() == 1024
 
 

@@ -8,6 +8,7 @@ from autoaccum import Auto, SplitWarning, TwoStage, memory_limit
 from tests.integrations.loops import logged_losses, training_arguments
 from tests.integrations.support import (
     FLOAT32,
+    RETRIED,
     batches_of,
     build,
     own_loss,
@@ -17,7 +18,7 @@ from tests.integrations.support import (
     tight_limit,
     trained,
 )
-from tests.support import NO_PROBE, relative_error, weights
+from tests.support import relative_error, weights
 
 accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
@@ -47,8 +48,7 @@ def test_the_trainer_gets_the_unsplit_update_and_loss(name, tolerance, joined, t
     expected = trained(model, batches_of(data, 12 * joined), clip=0.5)
     args = training_arguments(tmp_path, 12, gradient_accumulation_steps=joined, max_grad_norm=0.5)
     across_ranks = args.average_tokens_across_devices
-    untrimmed = Auto(probe=False, trim_padding=False)  # Or the short rows would fit whole.
-    check(limited(model, args, data, grad_accum=untrimmed), expected, tolerance)
+    check(limited(model, args, data, grad_accum=RETRIED), expected, tolerance)
     assert args.average_tokens_across_devices == across_ranks
 
 
@@ -294,7 +294,7 @@ def test_the_trainers_scaler_is_applied_once(tmp_path):
     model, data = build("LlamaForCausalLM").float(), text()
     expected = trained(model, [data], clip=100.0, autocast=torch.float16)
     args = training_arguments(tmp_path, 12, fp16=True, max_grad_norm=100.0)
-    trainer = limited(model, args, data, share=0.4, grad_accum=NO_PROBE)
+    trainer = limited(model, args, data, share=0.4, grad_accum=RETRIED)
     # Accelerate turns fp16 on for accelerators only.
     trainer.accelerator.native_amp = True
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)

@@ -25,7 +25,7 @@ def test_each_librarys_ddp_gives_the_joined_update_when_only_one_rank_splits(tmp
         for rank in "01"
     ]
     try:
-        assert [process.wait(timeout=240) for process in ranks] == [0, 0]
+        assert [process.wait(timeout=480) for process in ranks] == [0, 0]
     finally:
         for process in ranks:
             process.kill()

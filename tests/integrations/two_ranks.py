@@ -14,6 +14,7 @@ from autoaccum import Auto, SplitWarning
 from autoaccum.integrations.transformers import AutoAccumTrainer
 from tests.integrations import loops, trainers
 from tests.integrations.support import (
+    RETRIED,
     batches_of,
     build,
     samples_of,
@@ -49,7 +50,7 @@ def run(loop, folder, rank):
     update, losses = trained(model, batches)
     limit = tight_limit(model, batches_of(data, 6)[0]) if rank else None
     sizes = spy_on_sizes(model)
-    logged = loop(model, samples_of(data), folder, grad_accum=NO_PROBE, memory_limit=limit)
+    logged = loop(model, samples_of(data), folder, grad_accum=RETRIED, memory_limit=limit)
     return {
         "update": relative_error(weights(model) - before, update),
         "loss": relative_error(logged, losses),
@@ -60,7 +61,7 @@ def run(loop, folder, rank):
 def with_other_trainers(folder, rank):
     """Two ranks that gather their metrics, and make different numbers of calls to do so."""
     settings = {"batch_size": 6, "ddp_backend": "gloo"}
-    for make, rows in (trainers.dpo, 12), (trainers.grpo, 3):
+    for make, rows in (trainers.sft, 12), (trainers.dpo, 12), (trainers.grpo, 3):
         expected, peak = trainers.measured(make(folder, rows=rows, **settings))
         options = {"grad_accum": NO_PROBE, "memory_limit": int(0.7 * peak) if rank else None}
         got = trainers.outcome(make(folder, options, rows=rows, **settings))
