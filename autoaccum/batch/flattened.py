@@ -54,6 +54,11 @@ def documents_in(data: Mapping[str, Any]) -> Samples | None:
     return Samples(len(starts), take, stops - starts)
 
 
+def counts_across_rows(data: Any) -> bool:
+    """Such bounds may have as many entries as there are rows, and must not be cut like them."""
+    return isinstance(data, Mapping) and getattr(data.get(_BOUNDS[0]), "ndim", 0) == 1
+
+
 def rows_with_images(data: Mapping[str, Any], config: Any) -> Samples | None:
     """For rows with any number of images each, which their placeholder tokens count."""
     tokens = data.get("input_ids")

@@ -6,8 +6,8 @@ from typing import Any
 
 from autoaccum.arguments import is_count
 from autoaccum.batch.batch import Batch, Samples
-from autoaccum.batch.flattened import documents_in, rows_with_images
-from autoaccum.batch.layout import Layout, Rows
+from autoaccum.batch.flattened import counts_across_rows, documents_in, rows_with_images
+from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows
 
 SplitBatch = Callable[[Any], tuple[int, Callable[[slice], Any]]]
 
@@ -29,7 +29,10 @@ class BatchReader:
             samples = rows_with_images(data, self._config)
             if checked and self.cuts_documents and self.group == 1:
                 samples = samples or documents_in(data)
-        return Batch(data, self._layout, samples, self.group if grouped else 1)
+        batch = Batch(data, self._layout, samples, self.group if grouped else 1)
+        if not (samples or type(data) is tuple) and counts_across_rows(data):
+            batch.refusal = str(AmbiguousBatch("its `cu_seq_lens_q` count across its rows"))
+        return batch
 
 
 def _as_the_user_says(layout: Any) -> Samples:

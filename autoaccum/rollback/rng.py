@@ -43,7 +43,7 @@ class _NumpyState:
 
 
 _numpy_state = _NumpyState()
-_WITHOUT_OWN_GENERATOR = (torch.device("cpu"), torch.device("meta"))
+_WITHOUT_OWN_GENERATOR = ("cpu", "meta")
 
 
 def _repeatable_state(device: torch.device) -> torch.Tensor:
@@ -58,7 +58,7 @@ class RNGState:
     """The global generators of torch, Python and NumPy, and those of `devices`."""
 
     def __init__(self, devices: Sequence[torch.device] = ()) -> None:
-        self._devices = devices = [d for d in devices if d not in _WITHOUT_OWN_GENERATOR]
+        self._devices = devices = [d for d in devices if d.type not in _WITHOUT_OWN_GENERATOR]
         self.state = {
             "torch": torch.default_generator.get_state(),
             "devices": [_repeatable_state(device) for device in devices],

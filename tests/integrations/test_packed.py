@@ -111,3 +111,10 @@ def test_a_row_with_a_field_for_the_whole_of_it_is_one_sample():
 
     batch = packed([5, 6, 7]) | {"weight": torch.ones(1)}
     assert Accumulator(build("LlamaForCausalLM"), loss, grad_accum=3).backward(batch).samples == 1
+
+
+def test_bounds_that_count_across_rows_are_not_cut_like_rows():
+    tokens = torch.randint(2, VOCABULARY, (4, 6))
+    batch = {"input_ids": tokens, "labels": tokens, "cu_seq_lens_q": torch.tensor([0, 6, 12, 24])}
+    with pytest.raises(ValueError, match="count across its rows"):
+        Accumulator(build("LlamaForCausalLM"), grad_accum=2).backward(batch)

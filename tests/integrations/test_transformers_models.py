@@ -4,7 +4,7 @@ import logging
 import pytest
 import torch
 
-from autoaccum import Accumulator
+from autoaccum import Accumulator, Auto
 from tests.integrations.support import (
     FLOAT32,
     build,
@@ -84,7 +84,8 @@ def test_a_models_own_loss_gives_the_unsplit_gradient(name):
     model, batch = task(name)
     expected = unsplit(model, own_loss, batch)
     limit = tight_limit(model, batch)
-    report = Accumulator(model, grad_accum=NO_PROBE, memory_limit=limit).backward(batch)
+    setting = Auto(probe=False, trim_padding=False)  # Trimmed, some would need no retry.
+    report = Accumulator(model, grad_accum=setting, memory_limit=limit).backward(batch)
     assert report.retries > 0
     assert_matches(
         report, model, expected, FLOAT32 if name in ("gpt2", "llama", "seq2seq") else 1e-9
