@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -31,12 +31,14 @@ from autoaccum.passes.stream import Stream
 from autoaccum.passes.train import Train
 from autoaccum.passes.two_stage import EvaluateInStages, TrainInStages, TwoStage
 from autoaccum.planning.budget import Budget
-from autoaccum.planning.planner import Planner
+from autoaccum.planning.plan import Replan, Weighting
+from autoaccum.planning.planner import Planner, required_parts
 from autoaccum.planning.probe import Cost
 from autoaccum.planning.setting import Auto, parse_grad_accum
 from autoaccum.reports import StepReport
 from autoaccum.rollback.placement import Placement
 from autoaccum.step.backward import Backward
+from autoaccum.step.ladder import Ladder
 from autoaccum.step.probing import cost_of
 from autoaccum.step.retry import Step
 from autoaccum.step.transaction import Pass, Transaction
@@ -57,7 +59,8 @@ class Accumulator:
             "whole" runs the loss once on the whole batch, and splits the module calls inside it.
         split_batch: `split_batch(batch)` gives the number of samples and a function that takes a
             slice of them.
-        batchnorm_group: Makes BatchNorm normalise fixed groups of this many samples.
+        batchnorm_group: Makes BatchNorm normalise fixed groups of this many samples. "batch"
+            keeps each batch whole, and saves memory in other ways.
         precision: "bf16" or "fp16" runs forward passes under autocast.
         scaler: A `GradScaler`. Unscaling and stepping stay with the caller.
         optimizers: Only so that a step can leave room for their state and their own step.
@@ -79,7 +82,7 @@ class Accumulator:
         memory_limit: Size | None = None,
         reduction: str | None = None,
         split_batch: SplitBatch | None = None,
-        batchnorm_group: int | None = None,
+        batchnorm_group: int | str | None = None,
         precision: str = "fp32",
         scaler: torch.amp.GradScaler | None = None,
         optimizers: Optimizer | Iterable[Optimizer] | None = None,
@@ -88,7 +91,13 @@ class Accumulator:
         loss = choose_loss(compute_loss, criterion)
         self.strategy = strategy = strategy_for(model)
         self._model = TrackedModel(strategy.unwrap(model), batchnorm_group, precision)
-        self.reader = BatchReader(split_batch, batchnorm_group or 1, _config_of(model))
+        group = None if isinstance(batchnorm_group, str) else batchnorm_group or 1
+        if group is None and required_parts(self._setting, 2**62, 1) > 1:
+            raise ValueError(
+                '`batchnorm_group="batch"` never cuts a batch. Leave out `max_microbatch_size` or '
+                "the number for `grad_accum`, or give a size for the groups."
+            )
+        self.reader = BatchReader(split_batch, group, _config_of(model))
         self._optimizers, self._limit, self._scaler = as_list(optimizers), memory_limit, scaler
         self._start_planning()
         self._in_stages = isinstance(loss, TwoStage)
@@ -157,17 +166,25 @@ class Accumulator:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved.load(state, self._planners, self._losses, self.reader)
 
-    def cost(self, batch: Any) -> Cost:
-        """The memory that training's micro-batches take, from trials that are rolled back."""
+    def costs(self, batch: Any) -> Iterator[tuple[Cost, str]]:
+        """The memory of training's micro-batches, by samples: as they are, and then with each
+        saving and its name. The trials are rolled back."""
         step, way, backward = self._training_step(several=False)
-        transaction, sample = step.transaction, self.reader.read(batch)
+        transaction, sample = step.transaction, self.reader.read(batch, grouped=False)
         work = self._pass_for_one_batch(transaction, way, backward)
-        try:
-            backward.begin()
-            with with_gradients(), self.strategy.stepping(), self._model.tracking():
-                return cost_of(work, transaction, self.budget, sample, transaction.open(sample))
-        finally:
-            backward.gradients.roll_back()
+        ladder = Ladder(work, transaction, step.planner, sample, self._model.snapshot())
+        for level in (0, *ladder.above(0)):
+            try:
+                backward.begin()
+                with with_gradients(), self.strategy.stepping(), self._model.tracking():
+                    before = transaction.open(sample)
+                    with ladder.applied(level, Weighting.NONE):
+                        cost = cost_of(work, transaction, self.budget, sample, before)
+            except Replan:
+                continue
+            finally:
+                backward.gradients.roll_back()
+            yield cost, str(ladder.at(level))
 
     def findings(self) -> str:
         """In words, how training runs its loss and what the latest check found."""
@@ -180,7 +197,7 @@ class Accumulator:
         self._placement = Placement(budget, self.strategy.size)
         automatic = setting if isinstance(setting, Auto) else Auto(trim_padding=False)
         self._planners = {
-            "training": Planner(setting, budget, self.reader.group, "grad_accum"),
+            "training": Planner(setting, budget, self.reader.group or 1, "grad_accum"),
             "evaluation": Planner(automatic, budget, 1, "evaluation split"),
             "prediction": Planner(automatic, budget, 1, "prediction split"),
         }

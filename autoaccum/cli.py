@@ -18,6 +18,10 @@ def _at_least(least: int) -> Callable[[str], int]:
     return parse
 
 
+def _group(text: str) -> int | str:
+    return text if text == "batch" else _at_least(0)(text)
+
+
 def _learning_rate(text: str) -> float:
     try:
         if 0 < float(text) < math.inf:
@@ -65,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         ("depth", "N", _at_least(8), "the ResNet's layers: 20, 32, 44, 56 or another 6n + 2"),
         ("image_size", "PIXELS", _at_least(8), "the side that images are resized to"),
         ("batch_size", "N", _at_least(1), "images per optimizer step, on all devices together"),
-        ("batchnorm_group", "N", _at_least(0), "images normalised together; 0 for a micro-batch"),
+        ("batchnorm_group", "N", _group, 'images normalised together, or "batch"; 0 for a part'),
         ("duration", "LENGTH", _duration, 'epochs, as "3ep", or optimizer steps, as "50ba"'),
         ("learning_rate", "RATE", _learning_rate, "the highest rate of the schedule"),
         ("seed", "N", _at_least(0), "for the weights and the order of the images"),

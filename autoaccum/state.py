@@ -7,6 +7,7 @@ from typing import Any
 
 from autoaccum.batch.reader import BatchReader
 from autoaccum.checks.way import KnownLoss
+from autoaccum.layers.savings import ALL_BLOCKS
 from autoaccum.loss.terms import Role, Rule
 from autoaccum.loss.trust import Trust
 from autoaccum.planning.planner import Experience, Planner
@@ -24,7 +25,7 @@ def _same(*names: str) -> dict[str, str]:
 
 # Each maps stored names to attributes. When an attribute is renamed, its stored name stays.
 _PLANNER = _same("room", "batches", "occupants", "stretch", "may_doubt")
-_POLICY = _same("good", "bad", "wait", "relieved", "best", "recompute_from")
+_POLICY = _same("good", "bad", "wait", "relieved", "best", "savings")
 _COSTS = _same("by_size", "failed_from", "rough", "shares")
 _RULE = _same("reduction", "opened", "constant")
 _ROLE = _same("kind", "inverted", "offset", "floor", "mask", "untested", "unit")
@@ -78,6 +79,8 @@ def _load_memory(planner: Planner, state: State) -> None:
     """Takes up a learned split, unless it was learned with more or less memory."""
     if math.isclose(state["capacity"] or 0, planner.budget.memory.capacity() or 0, rel_tol=0.01):
         policy = Policy(**_fields(state["policy"], _POLICY))
+        if (size := state["policy"].get("recompute_from", math.inf)) < math.inf:
+            policy.savings = {size: ALL_BLOCKS}  # A state without levels had only this one.
         costs = Costs(**_fields(state["costs"], _COSTS))
         planner.resume(Experience(policy, costs, **_fields(state, _PLANNER)))
 

@@ -14,7 +14,7 @@ from tests import emulator
 STEPS = 4
 
 
-def measure(run: Run, probe: bool) -> Row:
+def measure(run: Run, probe: bool, group: int | str) -> Row:
     depth, size, samples = (8, 8, 64) if run.quick else (56, 96, 2048)
     torch.manual_seed(0)
     model, times = ResNet(depth), [time.perf_counter()]
@@ -30,7 +30,7 @@ def measure(run: Run, probe: bool) -> Row:
         optimizers=torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4),
         grad_accum=Auto(probe=probe),
         device=run.device.type,
-        batchnorm_group=32,
+        batchnorm_group=group,
         reduction="mean",  # A card that computes no values could not check the loss.
         callbacks=note_time,
         progress=False,
@@ -39,6 +39,7 @@ def measure(run: Run, probe: bool) -> Row:
     timed = not emulator.is_active()
     return {
         "rank": trainer.rank,
+        "BatchNorm group": group,
         "probe": probe,
         "samples": steps[-1].samples,
         "splits": " ".join(str(step.grad_accum) for step in steps),
@@ -50,8 +51,8 @@ def measure(run: Run, probe: bool) -> Row:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     with benchmark("recipe", __doc__, arguments) as run:
-        rows = [measure(run, probe) for probe in (True, False)]
-        run.show("ResNet-56 at 96x96, batch 2,048, BatchNorm in groups of 32", rows)
+        rows = [measure(run, *case) for case in ((True, 32), (False, 32), (True, "batch"))]
+        run.show("ResNet-56 at 96x96, batch 2,048", rows)
         if os.environ.get("RANK", "0") == "0":
             run.save(rows=rows)
 

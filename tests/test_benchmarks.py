@@ -117,6 +117,15 @@ def test_the_adapter_is_timed_against_the_trainer(tmp_path):
     assert in_own_process("language.pretrained", tmp_path)["rows"][-1]["steps"] == "4 later"
 
 
+def test_a_saving_costs_flops_and_changes_nothing(tmp_path):
+    for package in ("transformers", "matplotlib"):
+        pytest.importorskip(package)
+    importlib.import_module("benchmarks.savings").main(quick(tmp_path))
+    roomy, tight, *_ = results_of("savings", tmp_path)["rows"]
+    assert roomy["FLOPs ÷ unsplit"] == 1 < tight["FLOPs ÷ unsplit"]
+    assert "recomputing" in tight["way"] and float(tight["error"]) < 1e-9
+
+
 def test_two_ranks_are_timed_against_plain_ddp(tmp_path):
     rows = in_own_process("ddp", tmp_path)["rows"]
     assert [row["at most"] for row in rows] == [2.0, 1.05]

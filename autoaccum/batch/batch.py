@@ -80,9 +80,11 @@ class Batch:
     labelled: np.ndarray | None = None  # Which labels count, once that has been read.
     _originals: dict[int, torch.Tensor] | None = None  # Copies on the host, by the tensors' ids.
 
-    def __init__(self, data: Any, layout: Layout, samples: Samples | None, group: int) -> None:
+    def __init__(
+        self, data: Any, layout: Layout, samples: Samples | None, group: int | None
+    ) -> None:
         """Without `samples`, the `layout` finds them."""
-        self.data, self.group, self.lengths = data, group, samples.lengths if samples else None
+        self.data, self.lengths = data, samples.lengths if samples else None
         self.takes_indices = samples is None or samples.takes_indices
         flat = None if samples else layout.flat_fields(data)
         self.tensors = flat or list(tensors_in(data))
@@ -106,6 +108,7 @@ class Batch:
             elif tensor.requires_grad:
                 self.refusal = _HAS_GRAPH
         # A unit is what is never cut: a sample, or a BatchNorm group.
+        self.group = group = group or self.samples
         self.units = self.samples if group == 1 else count_groups(self.samples, group)
         self.unit_size = (elements or 1) / self.samples * group  # In elements.
 

@@ -15,8 +15,10 @@ SplitBatch = Callable[[Any], tuple[int, Callable[[slice], Any]]]
 class BatchReader:
     """The model's `config`, if it has one, names the tokens that stand for images."""
 
-    def __init__(self, split_batch: SplitBatch | None, group: int, config: Any = None) -> None:
-        self.group = group  # Samples that stay together.
+    def __init__(
+        self, split_batch: SplitBatch | None, group: int | None, config: Any = None
+    ) -> None:
+        self.group = group  # Samples that stay together; None for all of a batch.
         self.cuts_documents = True  # Until a check shows that the model reads across them.
         self._layout, self._split_batch, self._config = Layout(), split_batch, config
 

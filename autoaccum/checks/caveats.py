@@ -52,14 +52,16 @@ class Caveats:
             yield (
                 "batchnorm",
                 "BatchNorm now takes its statistics from each micro-batch, so the update depends "
-                "on the split. Pass `batchnorm_group=32` (or another size) to make it the same for "
-                "every split, or put those layers in eval mode.",
+                'on the split. Pass `batchnorm_group="batch"` for the statistics of the whole '
+                "batch, or `batchnorm_group=32` (or another size), which is faster and also the "
+                "same for every split. Or put those layers in eval mode.",
             )
 
 
 def _has_ungrouped_batchnorm(objective: Objective) -> bool:
     model = objective.model
-    return not model.batchnorm and any(map(uses_batch_statistics, model.modules))
+    is_chosen = model.batchnorm or model.keeps_batches_whole
+    return not is_chosen and any(map(uses_batch_statistics, model.modules))
 
 
 def _depth_of_user_code() -> int:

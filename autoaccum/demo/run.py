@@ -94,10 +94,11 @@ def _describe(settings: Settings, data: Data, trainer: Trainer) -> dict[str, str
     size, group, limit = settings.image_size, settings.batchnorm_group, settings.memory_limit
     images = f"{len(data.train):,} to train on, {len(data.test):,} to test"
     ranks = int(os.environ.get("WORLD_SIZE", 1))
+    grouping = "over all of it" if group == "batch" else f"in groups of {group}"
     return {
         "Data": "\n".join([f"{data.name}: {images}", *data.notes]),
         "Model": f"ResNet-{settings.depth}, {data.classes} classes, {size}x{size} pixels",
-        "Batch": f"{settings.batch_size}" + (f", BatchNorm in groups of {group}" if group else ""),
+        "Batch": f"{settings.batch_size}" + (f", BatchNorm {grouping}" if group else ""),
         "Device": f"{trainer.device}"
         + (f", {ranks} ranks" if ranks > 1 else "")
         + (f", memory limit {limit}" if limit else ", no memory limit"),

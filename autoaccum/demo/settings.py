@@ -17,7 +17,7 @@ class Settings:
     depth: int = 20
     image_size: int = 32
     batch_size: int = 2048
-    batchnorm_group: int = 32
+    batchnorm_group: int | str = 32
     duration: str | int = "1ep"
     learning_rate: float = 0.1
     seed: int = 42

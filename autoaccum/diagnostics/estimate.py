@@ -44,9 +44,11 @@ class MemoryEstimate:
     memory: int
     batch_size: int
     grad_accum: int | None
+    saving: str | None = None  # What else it takes, where no cut is fine enough.
 
     def __rich__(self) -> Table:
         verdict = f"fits with grad_accum {self.grad_accum}" if self.grad_accum else "does not fit"
+        verdict += f", {self.saving}" if self.saving else ""
         table = Table("Memory for", "Size", caption=f"A batch of {self.batch_size} {verdict}")
         table.columns[1].justify = "right"
         table.min_width = 48
@@ -92,7 +94,7 @@ def estimate_memory(
     """
     accumulator = Accumulator(model, compute_loss, optimizers=optimizers, **options)
     budget, reader = accumulator.budget, accumulator.reader
-    sample, measure = reader.read(batch), accumulator.strategy.alone(accumulator.cost)
+    sample, measure = reader.read(batch), accumulator.strategy.alone(accumulator.costs)
     if measure is None or len(reader.read(batch, grouped=False).cut(2)) < 2:
         raise ValueError("The estimate needs an unsharded model and at least two samples.")
     if batch_size is not None and not is_count(batch_size):
@@ -108,14 +110,18 @@ def estimate_memory(
     else:
         memory = parse_size(memory_limit, budget.memory.total())
 
-    cost, samples = measure(batch), batch_size or sample.samples
-    units = count_groups(samples, reader.group)
+    samples, room = batch_size or sample.samples, memory - resident - missing
+    group = min(reader.group or samples, samples)
+    units, costs = count_groups(samples, group), measure(batch)
+    cost, saving = next(costs)
     setting = parse_grad_accum(options.get("grad_accum", "auto"))
     headroom = (setting if isinstance(setting, Auto) else Auto()).headroom
-    capacity = units_within(cost, memory - resident - missing)
+    capacity = units_within(cost, room) / group
+    while capacity < 1 and isinstance(setting, Auto) and (following := next(costs, None)):
+        capacity, saving = min(units_within(following[0], room) / group, 1), following[1]
     parts = max(
-        parts_for(units, capacity * (1 - headroom), reader.group),
-        required_parts(setting, units, reader.group),
+        parts_for(units, capacity * (1 - headroom), group),
+        required_parts(setting, units, reader.group or 1),
     )
     at_update = resident + missing + gradients + step_temporary_bytes(budget.optimizers)
     fits = capacity >= 1 and at_update <= memory
@@ -123,10 +129,11 @@ def estimate_memory(
         weights=weights,
         gradients=gradients,
         optimizer_state=resident - weights + missing,
-        activations_per_sample=int(cost[-1][1] / reader.group),
+        activations_per_sample=int(cost[-1][1]),
         memory=memory,
         batch_size=samples,
         grad_accum=(min(parts, units) if capacity >= 2 else units) if fits else None,
+        saving=saving if fits and saving else None,
     )
 
 

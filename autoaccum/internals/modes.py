@@ -27,6 +27,12 @@ def with_gradients() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if torch.is_grad_enabled() else torch.inference_mode(False)
 
 
+def autocast_as_now(device: torch.device) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    kind = device.type
+    state = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return functools.partial(torch.autocast, *state, cache_enabled=False)
+
+
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
     """Keeps the odd shapes of trials from being compiled."""
     if "torch._dynamo" in sys.modules:

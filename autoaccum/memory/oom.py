@@ -94,6 +94,18 @@ def recognise(error: BaseException) -> Shortage | None:
     return Shortage.POSSIBLE if _POSSIBLE.search(text) else None
 
 
+def modules_running(error: BaseException) -> tuple[int, ...]:
+    """The ids of the modules whose calls the error has passed through."""
+    found = []
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name in ("_call_impl", "forward"):
+            variables = frame.f_locals
+            found.append(id(variables.get("self")))
+            if type(variables) is dict:  # A copy that clearing the frame would leave behind.
+                variables.clear()
+    return tuple(found)
+
+
 def release_frames(error: BaseException | None) -> None:
     """Drops the local variables, and so the activations, that an error keeps alive."""
     while error is not None:

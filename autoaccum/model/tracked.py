@@ -21,11 +21,14 @@ _NOTHING = contextlib.nullcontext()
 
 
 class TrackedModel:
-    def __init__(self, module: nn.Module, batchnorm_group: int | None, precision: str) -> None:
-        if batchnorm_group is not None and not is_count(batchnorm_group):
+    def __init__(self, module: nn.Module, batchnorm_group: Any, precision: str) -> None:
+        self.keeps_batches_whole = isinstance(batchnorm_group, str) and batchnorm_group == "batch"
+        if self.keeps_batches_whole:
+            batchnorm_group = None
+        elif batchnorm_group is not None and not is_count(batchnorm_group):
             raise ValueError(
                 f"batchnorm_group={batchnorm_group!r} is not a number of samples. Give an int "
-                "such as 32, or None."
+                'such as 32, "batch" for the whole batch, or None.'
             )
         if precision not in _PRECISIONS:
             raise ValueError(f'precision={precision!r} is unknown. Give "fp32", "bf16" or "fp16".')

@@ -94,8 +94,7 @@ class Sharded(Distributed):
         return bool(some_have), batch
 
     def agree_on(self, split: Split) -> Split:
-        parts, recompute = self.vote(*split)
-        return Split(parts, bool(recompute))
+        return Split(*self.vote(*split))
 
     def padded(self, plan: Plan) -> Plan:
         return plan._replace(idle=plan.split.parts - len(plan.rows))

@@ -10,7 +10,7 @@ from autoaccum.batch.batch import Batch
 from autoaccum.batch.reader import BatchReader
 from autoaccum.counts import Number, Packed
 from autoaccum.memory.base import Memory
-from autoaccum.memory.oom import Shortage, recognise, release_frames
+from autoaccum.memory.oom import Shortage, modules_running, recognise, release_frames
 from autoaccum.planning.plan import Plan, Replan
 from autoaccum.planning.policy import Split
 
@@ -24,6 +24,7 @@ class Failure(NamedTuple):
     out_of_memory: bool
     text: str | None = None  # None if it was not this rank that ran out.
     doubtful: BaseException | None = None  # An error that may have nothing to do with memory.
+    modules: tuple[int, ...] = ()  # The ids of those that were running, from the outermost in.
 
 
 class RankFailed(BaseException):
@@ -92,8 +93,10 @@ class Strategy:
             if shortage is None or not retry or self.is_settled:
                 raise
             # The traceback holds the failed activations, so nothing can be freed inside `except`.
+            doubtful = error if shortage is Shortage.POSSIBLE else None
+            failure = Failure(True, str(error), doubtful, modules_running(error))
+            del doubtful
             release_frames(error)
-            failure = Failure(True, str(error), error if shortage is Shortage.POSSIBLE else None)
         self.call_off(failure.out_of_memory)
         return failure
 

@@ -23,15 +23,15 @@ class Reading(NamedTuple):
     thrashing: bool = False
 
 
-def _class_of(shape: Shape, split: Split) -> tuple[int, bool, bool]:
+def _class_of(shape: Shape, split: Split) -> tuple[int, bool, int]:
     size = round(_CLASSES_PER_DOUBLING * math.log2(load_of(shape, split.parts)))
-    return size, split.parts > 1, split.recompute
+    return size, split.parts > 1, split.saving
 
 
 class Gauge:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._rise_per_load: dict[tuple[int, bool, bool], float] = {}
+        self._rise_per_load: dict[tuple[int, bool, int], float] = {}
         self._start = self._end = Usage(None)
         self._highest = self._passes_to_sample = 0
         self._last: tuple[Shape, int] | None = None  # The last batch, and the flushes at its end.

@@ -24,7 +24,7 @@ class Plan(NamedTuple):
 
     rows: Sequence[Rows]  # The samples of each micro-batch.
     weighting: Weighting
-    split: Split  # What the planner learns from. It also says whether blocks are recomputed.
+    split: Split  # What the planner learns from. It also says what else saves memory.
     shape: Shape | None = None
     idle: int = 0  # Further micro-batches of weight 0, which keep step with the other ranks.
     prefetch: bool = False

@@ -75,15 +75,17 @@ class Planner:
             )
         self.setting = setting
         self.retries = isinstance(setting, Auto)
+        self.probes = isinstance(setting, Auto) and setting.probe
         self.trims = isinstance(setting, Auto) and setting.trim_padding
         self.name = name
         self.budget, self.gauge, self.known = budget, Gauge(budget.memory), Experience()
         self.offloads_outputs = False  # Whether the extra outputs have crowded the device.
         self.dense_gradients: list[int] = []  # The ids of the parameters that last had one.
+        self.head_escapes = False  # Whether the logits are used in a way that rules chunks out.
         self.changes_batch: bool | None = None  # Whether the work ever has, in place.
         self._memory, self._unit = budget.memory, unit
         self._spare = -_READ_EVERY, 0.0  # When the room for prefetching was read, and what it was.
-        self._reserved = 0
+        self._reserved = self._least_saving = 0
         self._has_less_room = False  # At the latest OOM, than the probe counted on.
         # The least split for the latest shape, which holds until the free memory matters.
         self._shape: Shape | None = None
@@ -108,20 +110,33 @@ class Planner:
             self._shape = None
         self.known.occupants = occupants
 
-    def first_split(self, batch: Batch | None, reserve: Reserve, probe: Probe | None) -> Split:
+    def first_split(
+        self, batch: Batch | None, reserve: Reserve, probe: Probe | None, saving: Callable[[], int]
+    ) -> Split:
+        """`saving()` gives the level for a batch that is one unit, and too large."""
         if batch is None or batch.borrowed:
             return Split(1)
         if batch.refusal:
             # Raises if a split is demanded.
             batch.cut(required_parts(self.setting, batch.samples, self._unit))
             return Split(1)
-        shape = Shape(batch.units, batch.unit_size)
+        shape, self._unit = Shape(batch.units, batch.unit_size), batch.group
         if shape != self._shape or (self._is_tight and self.known.batches % _READ_EVERY == 0):
-            self._fewest = min(required_parts(self.setting, shape.units, self._unit), shape.units)
-            if isinstance(self.setting, Auto) and self.setting.probe and probe is not None:
-                self._fewest = max(self._fewest, self._probed_parts(shape, reserve, probe))
+            fewest = min(required_parts(self.setting, shape.units, self._unit), shape.units)
+            self._fewest, self._least_saving = fewest, 0
+            if self.probes and probe is not None:
+                self._fewest = max(fewest, self._probed_parts(shape, reserve, probe))
+                if shape.units == 1 < batch.samples and self._is_overfull(shape):
+                    self._least_saving = saving()
             self._shape = shape
-        return self.known.policy.split(shape, self._fewest) if self.retries else Split(self._fewest)
+        if not self.retries:
+            return Split(self._fewest)
+        split = self.known.policy.split(shape, self._fewest)
+        return (
+            split._replace(saving=self._least_saving)
+            if self._least_saving > split.saving
+            else split
+        )
 
     def group(self, batch: Batch, padding: Padding, split: Split) -> Groups | None:
         assert isinstance(self.setting, Auto)
@@ -213,6 +228,10 @@ class Planner:
         share = self.known.costs.share(shape.size) * (1 - self.setting.headroom)
         return self.known.costs.capacity(shape.size, self.known.room) * share
 
+    def _is_overfull(self, shape: Shape) -> bool:
+        room = self.known.room
+        return room is not None and self.known.costs.capacity(shape.size, room) < 1
+
     def _probed_parts(self, shape: Shape, reserve: Reserve, probe: Probe) -> int:
         if self.known.batches % _READ_EVERY == 0:
             self._read_room(reserve)
@@ -249,7 +268,7 @@ class Planner:
             self.known.may_doubt = False
             return
         as_probed = self._is_tight and failed.parts == self._fewest and not self._has_less_room
-        if as_probed and not fitted.recompute:
+        if as_probed and not fitted.saving:
             used = ceil_div(shape.units, failed.parts) / self._capacity(shape)
             if self.known.costs.step_back(shape.size, used):
                 self._shape = None

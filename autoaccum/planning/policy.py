@@ -5,7 +5,7 @@ so that what long batches teach carries over to short ones.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _FIRST_WAIT = 50  # Steps from a shortage to the first try at growing back.
@@ -21,7 +21,7 @@ class Shape(NamedTuple):
 
 class Split(NamedTuple):
     parts: int
-    recompute: bool = False
+    saving: int = 0  # A level of `layers/savings.py`, for when no finer cut is possible.
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -54,15 +54,16 @@ class Policy:
     wait: int = 0  # Steps until the next try at growing; negative while trying.
     relieved: bool = False  # Whether `bad` has fitted since, so that the shortage has passed.
     best: float = 0.0  # The load that fitted before the shortage.
-    recompute_from: float = math.inf  # The size from which one unit needs recomputation.
+    savings: dict[float, int] = field(default_factory=dict)  # The level needed from each size on.
 
     def split(self, shape: Shape, fewest: int = 1) -> Split:
         """The split to try first, of at least `fewest` parts."""
         if self.bad == math.inf:
             return Split(fewest)
         parts = _parts_within(shape, self.good)
-        if self.wait > 0:
-            return Split(max(parts, fewest), shape.size >= self.recompute_from)
+        saving = max((n for size, n in self.savings.items() if size <= shape.size), default=0)
+        if self.wait > 0 or saving:
+            return Split(max(parts, fewest), saving - (self.wait <= 0))
         tries = [parts]
         if self.relieved:
             goal = self.best if self.good < self.best else math.inf
@@ -76,10 +77,10 @@ class Policy:
     def fitted(self, shape: Shape, split: Split) -> None:
         """Learns from a step that ran at the first attempt."""
         self.wait -= 1
-        if split.recompute:
+        if self.savings:
+            self._note_saving(shape.size, split.saving)
+        if split.saving:
             return
-        if shape.size >= self.recompute_from:
-            self.recompute_from = math.inf
         self.good = max(self.good, load_of(shape, split.parts))
         self.relieved = self.good >= self.bad
 
@@ -88,8 +89,8 @@ class Policy:
         bad, good = load_of(shape, failed.parts), load_of(shape, fitted.parts)
         growing = self.bad < math.inf and self.wait <= 0
         self.wait = _LONG_WAIT if growing else _FIRST_WAIT
-        if fitted.recompute:
-            self.recompute_from = min(self.recompute_from, shape.size)
+        if fitted.saving:
+            self._note_saving(shape.size, fitted.saving)
         if bad <= self.good:
             self.best, self.good = max(self.best, self.good), 0.0
         self.good, self.bad, self.relieved = max(self.good, good), bad, False
@@ -99,3 +100,11 @@ class Policy:
         largest = ceil_div(shape.units, split.parts)
         if largest > 1:
             self.retried(shape, split, Split(ceil_div(shape.units, largest * 3 // 4)))
+
+    def _note_saving(self, size: float, level: int) -> None:
+        """No smaller size needs more than this, and no larger one less."""
+        known = {s: min(n, level) if s <= size else n for s, n in self.savings.items()}
+        self.savings, highest = {}, 0
+        for start, needed in sorted((known | {size: level}).items()):
+            if needed > highest:
+                self.savings[start] = highest = needed

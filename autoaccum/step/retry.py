@@ -11,7 +11,6 @@ from torch import Tensor
 from autoaccum.batch.batch import Batch
 from autoaccum.batch.padding import has_mask
 from autoaccum.batch.reader import BatchReader
-from autoaccum.layers.recompute import recomputing
 from autoaccum.memory.oom import outlasting_oom, recognise
 from autoaccum.parallel.strategy import Failure
 from autoaccum.planning.plan import Plan, Replan, Weighting
@@ -19,6 +18,7 @@ from autoaccum.planning.planner import Planner
 from autoaccum.planning.policy import Split
 from autoaccum.reports import StepReport
 from autoaccum.rollback.snapshot import Snapshot
+from autoaccum.step.ladder import Ladder
 from autoaccum.step.probing import probe
 from autoaccum.step.search import Search
 from autoaccum.step.transaction import Pass, Result, Transaction
@@ -45,16 +45,18 @@ class Step:
         with planner.budget.limited():
             before = transaction.open(batch)
             planner.gauge.start()
-            split = least if least and exactly else self._first_split(work, batch, before, least)
+            ladder = Ladder(work, transaction, planner, batch, before)
+            split = least if least and exactly else self._first_split(work, batch, before, ladder)
+            split = max(split, least or split)
             search, trimmer = None, self._trimmer(work, batch)
             while True:
                 plan = self._plan(batch, strategy.agree_on(split), before, trimmer, not search)
-                attempt = partial(self._attempt, work, batch, plan, trimmer, not search)
+                attempt = partial(self._attempt, work, batch, plan, trimmer, ladder, not search)
                 outcome = strategy.attempt(attempt, planner.retries)
                 if not isinstance(outcome, Failure):
                     break
                 transaction.drop(planner.budget.memory.free if outcome.out_of_memory else None)
-                search = search or Search(transaction, planner, batch)
+                search = search or Search(transaction, planner, batch, ladder)
                 split = search.after(plan.split if outcome.text else split, outcome)
             transaction.commit(outcome)
             self._record(batch, plan, search)
@@ -102,14 +104,14 @@ class Step:
         return StepReport(loss, totals.samples, *effort, outputs, way.runs_whole)
 
     def _first_split(
-        self, work: Pass, batch: Batch | None, before: Snapshot, least: Split | None
+        self, work: Pass, batch: Batch | None, before: Snapshot, ladder: Ladder
     ) -> Split:
         transaction, planner = self.transaction, self.planner
         if transaction.backward:
             planner.notice_optimizers(transaction.reserve)
         trials = partial(probe, work, transaction, planner.budget, batch, before) if batch else None
-        split = planner.first_split(batch, transaction.reserve, self._strategy.alone(trials))
-        return max(split, least or split)
+        trials = self._strategy.alone(trials)
+        return planner.first_split(batch, transaction.reserve, trials, ladder.first)
 
     def _trimmer(self, work: Pass, batch: Batch | None) -> Trimmer | None:
         way = self.transaction.way
@@ -134,7 +136,13 @@ class Step:
         return self._strategy.padded(plain(weighting))
 
     def _attempt(
-        self, work: Pass, batch: Batch | None, plan: Plan, trimmer: Trimmer | None, is_first: bool
+        self,
+        work: Pass,
+        batch: Batch | None,
+        plan: Plan,
+        trimmer: Trimmer | None,
+        ladder: Ladder,
+        is_first: bool,
     ) -> Result:
         model, planner = self._model, self.planner
         if batch and (planner.changes_batch is not False or not is_first):
@@ -146,7 +154,9 @@ class Step:
         try:
             with (
                 trimmer.guarding(micro_batches.before_each) if trimmer else _NOTHING,
-                recomputing(model.module, model.snapshot) if plan.split.recompute else _NOTHING,
+                ladder.applied(plan.split.saving, plan.weighting)
+                if plan.split.saving
+                else _NOTHING,
             ):
                 result = work.run(micro_batches)
                 if trimmer or (plan.rows and not isinstance(plan.rows[0], slice)):

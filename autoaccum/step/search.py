@@ -1,17 +1,15 @@
-"""What to try after an OOM: make room, double the split, recompute activations, then give up."""
+"""What to try after an OOM: make room, double the split, save memory in other ways, give up."""
 
 import logging
 
 import torch
 
 from autoaccum.batch.batch import Batch
-from autoaccum.errors import BatchDoesNotFitError
-from autoaccum.layers.recompute import repeated_blocks
-from autoaccum.memory.sizes import format_size
-from autoaccum.memory.tracker import bytes_of
 from autoaccum.parallel.strategy import Failure
 from autoaccum.planning.planner import Planner
 from autoaccum.planning.policy import Split, doubled
+from autoaccum.step.giving_up import does_not_fit
+from autoaccum.step.ladder import Ladder
 from autoaccum.step.transaction import Transaction
 from autoaccum.whole_loss.runner import ANOTHER_WAY
 
@@ -21,7 +19,10 @@ _DOUBTFUL_RETRIES = 3  # For an error that may have nothing to do with memory.
 
 
 class Search:
-    def __init__(self, transaction: Transaction, planner: Planner, batch: Batch | None) -> None:
+    def __init__(
+        self, transaction: Transaction, planner: Planner, batch: Batch | None, ladder: Ladder
+    ) -> None:
+        self._ladder = ladder
         self._transaction, self._planner, self._batch = transaction, planner, batch
         self._strategy, self._memory = transaction.strategy, planner.budget.memory
         self.retries = 0
@@ -59,30 +60,18 @@ class Search:
             finer = split._replace(parts=doubled(split.parts, batch.units))
             self._log(f"{self._planner.name} {split.parts} -> {finer.parts}")
             return finer
-        may_recompute = transaction.backward and not split.recompute
-        if may_recompute and repeated_blocks(transaction.model.module):
-            self._log("recomputing the activations of the model's repeated blocks")
-            return split._replace(recompute=True)
-        raise self._does_not_fit(batch, failure.text)
+        if level := self._ladder.cheapest(above=split.saving):
+            self._log(str(self._ladder.at(level)))
+            return split._replace(saving=level)
+        raise does_not_fit(transaction, self._planner, batch, self._tried(), failure)
+
+    def _tried(self) -> str:
+        parts = ", ".join(dict.fromkeys(str(split.parts) for split in self._failed))
+        saving = str(self._ladder.at(self._failed[-1].saving))
+        return f"{self._planner.name} {parts}" + f", and then {saving}" * bool(saving)
 
     def _log(self, change: str) -> None:
         where = f" on rank {self._strategy.rank}" if self._strategy.size > 1 else ""
         logger.warning(
             "%s out of memory%s: %s, retrying the batch", self._memory.name, where, change
-        )
-
-    def _does_not_fit(self, batch: Batch, text: str) -> BatchDoesNotFitError:
-        grouped = batch.units < batch.samples
-        smallest = f"one BatchNorm group of {batch.group} samples" if grouped else "one sample"
-        tried = ", ".join(
-            f"{split.parts}{' with recomputed activations' * split.recompute}"
-            for split in self._failed
-        )
-        return BatchDoesNotFitError(
-            f"Even {smallest} does not fit. Tried {self._planner.name} {tried} on a "
-            f"batch of {batch.samples}. {self._memory.describe()} The weights take "
-            f"{format_size(bytes_of(set(self._transaction.model.parameters)))}.\n"
-            f"Use smaller inputs{', a smaller `batchnorm_group`' * grouped}, "
-            '`precision="bf16"`, a smaller or partly frozen model, or more memory. Weights and '
-            f"earlier gradients are unchanged.\nThe last error was: {text}"
         )

@@ -42,7 +42,9 @@ class Trimmer:
     @classmethod
     def of(cls, work: object, way: Way, batch: Batch) -> "Trimmer | None":
         model = way.objective.model
-        can_be_cut = batch.takes_indices and not (batch.refusal or batch.leaves or model.batchnorm)
+        can_be_cut = batch.takes_indices and not (
+            batch.refusal or batch.leaves or model.batchnorm or model.keeps_batches_whole
+        )
         if not (can_be_cut and isinstance(work, Trimmable)) or way.objective.wants_whole:
             return None
         # BatchNorm would see other samples, and each width would be a CUDA graph of its own.

@@ -16,6 +16,7 @@ from autoaccum.batch.reader import BatchReader
 from autoaccum.counts import Number, as_number
 from autoaccum.errors import BatchDoesNotFitError
 from autoaccum.layers.recompute import repeated_blocks
+from autoaccum.layers.savings import ALL_BLOCKS
 from autoaccum.loss.objective import Objective
 from autoaccum.loss.terms import WHOLE, Returned, Term
 from autoaccum.loss.totals import Totals
@@ -102,7 +103,7 @@ class WholeLoss:
         self.splitter = splitter = Splitter(
             self._model, facts.recipes, whole.samples, cuts, strategy, backward_pass, keeps_last
         )
-        self._may_recompute = not split.recompute and objective.trains
+        self._may_recompute = split.saving < ALL_BLOCKS and objective.trains
         self._is_unsplit = len(cuts) == 1 and not self._is_shared
         try:
             splitting = contextlib.nullcontext() if self._is_unsplit else splitter.active()

@@ -58,8 +58,8 @@ def test_a_sample_that_does_not_fit_is_recomputed_with_the_same_result(caplog, d
     roomy = Accumulator(twin, toy_loss, grad_accum=2, memory_limit=scaled_limit(16 * MIB))
     peak = max(roomy.backward(batch).peak_memory for _ in range(2))
     assert peak > 2 * scaled(2 * MIB)
-    assert [report.retries for report in reports] == [2, 0]
-    assert sum("recomputing" in message for message in caplog.messages) == 1
+    assert [report.retries for report in reports] == [len(caplog.messages), 0]
+    assert "recomputing" in caplog.messages[1] and "of 9 blocks" in caplog.messages[-1]
     assert torch.equal(gradient(model), gradient(twin))
     assert all(map(torch.equal, model.buffers(), twin.buffers()))
     assert torch.rand((), device=device) == next_draw
@@ -68,5 +68,7 @@ def test_a_sample_that_does_not_fit_is_recomputed_with_the_same_result(caplog, d
 
 def test_gives_up_when_recomputing_is_not_enough():
     accumulator = Accumulator(network(), toy_loss, memory_limit=scaled_limit(300 * KIB))
-    with pytest.raises(BatchDoesNotFitError, match="1 with recomputed activations"):
+    with pytest.raises(
+        BatchDoesNotFitError, match="grad_accum 1, and then recomputing all 9 blocks"
+    ):
         accumulator.backward(torch.randn(1, 4, scaled(1024)))

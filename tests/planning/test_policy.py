@@ -109,10 +109,10 @@ def test_never_goes_under_the_probes_split():
 
 def test_recomputation_is_for_large_samples_and_ends_with_the_shortage():
     policy, shape = Policy(), Shape(4, 100)
-    policy.retried(shape, Split(4), Split(4, recompute=True))
-    assert not policy.split(Shape(4, 10)).recompute
+    policy.retried(shape, Split(4), Split(4, saving=9))
+    assert not policy.split(Shape(4, 10)).saving
     plans = []
     for _ in range(200):
         plans.append(policy.split(shape))
         policy.fitted(shape, plans[-1])
-    assert (plans[0], plans[-1]) == (Split(4, True), Split(1, False))
+    assert (plans[0], plans[-1]) == (Split(4, 9), Split(1))

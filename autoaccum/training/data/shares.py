@@ -106,7 +106,7 @@ class Shares:
         return map(self._share_of, batches) if share else batches
 
     def rows(self, samples: int) -> slice | None:
-        cuts = cut_rows(samples, self._strategy.size, self._reader.group)
+        cuts = cut_rows(samples, self._strategy.size, self._reader.group or 1)
         return cuts[self._strategy.rank] if self._strategy.rank < len(cuts) else None
 
     def _share_of(self, data: Any) -> Any:

@@ -1,0 +1,195 @@
+"""A head whose logits do not fit is taken in chunks, or left alone where that cannot be exact."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from autoaccum import Accumulator, BatchDoesNotFitError, estimate_memory
+from autoaccum.layers.head import in_chunks
+from tests.support import (
+    KIB,
+    MIB,
+    assert_matches,
+    cpu_only,
+    each_device,
+    gradient,
+    on_device,
+    relative_error,
+    scaled,
+    scaled_limit,
+    unsplit,
+)
+
+device = each_device()
+
+WORDS = 256
+
+
+class Writer(nn.Module):
+    def __init__(self, is_tied=False):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(WORDS, 4), nn.Linear(4, WORDS, bias=not is_tied)
+        if is_tied:
+            self.head.weight = self.embedding.weight
+        on_device(self.double())
+
+    def forward(self, tokens):
+        return self.head(self.embedding(tokens).tanh())
+
+
+def text(rows, length):
+    tokens, labels = torch.randint(WORDS, (2, rows, length))
+    return tokens, labels.masked_fill(torch.rand(rows, length) < 0.3, -100)
+
+
+def flat(logits, labels, **options):
+    return functional.cross_entropy(logits.view(-1, WORDS), labels.flatten(), **options)
+
+
+def by_token(logits, labels):
+    losses = functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+    return losses.sum() / (labels >= 0).sum()
+
+
+CHUNKED = {
+    "flattened": flat,
+    "transposed": lambda logits, labels: functional.cross_entropy(logits.mT, labels),
+    "by token": by_token,
+    "summed": lambda logits, labels: flat(logits, labels, reduction="sum"),
+    "shifted": lambda x, y: flat(x[..., :-1, :].contiguous(), y[:, 1:]),
+    "selected": lambda x, y: functional.cross_entropy(x[y >= 0], y[y >= 0]),
+    "scaled and capped": lambda logits, labels: flat(torch.tanh(logits / 3) * 3, labels),
+    "another ignored label": lambda x, y: flat(x, y.clamp(min=0), ignore_index=0),
+}
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        return 2 * logits
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def changed_in_place(logits, labels):
+    rows = logits.view(-1, WORDS)
+    logits /= 2
+    return functional.cross_entropy(rows, labels.flatten())
+
+
+LEFT_ALONE = {
+    "smoothed": lambda logits, labels: flat(logits, labels, label_smoothing=0.1),
+    "with a z-loss": lambda x, y: flat(x, y) + x.logsumexp(2).square().mean(),
+    "some classes": lambda x, y: functional.cross_entropy(x[0, :, :9], y[0] % 9),
+    "a bias by class": lambda x, y: flat(x + torch.arange(WORDS, device=x.device), y),
+}
+ESCAPING = {"in place": changed_in_place, "custom": lambda x, y: flat(Doubled.apply(x), y)}
+
+
+def loss_of(criterion):
+    return lambda model, batch: criterion(model(batch[0]), batch[1])
+
+
+@pytest.mark.parametrize("criterion", CHUNKED.values(), ids=CHUNKED)
+def test_one_long_sample_fits_without_its_logits(criterion, caplog):
+    model, batch, loss = Writer(is_tied=True), text(2, scaled(256)), loss_of(criterion)
+    expected = unsplit(model, loss, batch)  # A row's logits take 512 KiB, and it needs three such.
+    accumulator = Accumulator(model, loss, memory_limit=scaled_limit(500 * KIB))
+    assert_matches(report := accumulator.backward(batch), model, expected)
+    assert not report.whole_loss
+    assert "taking the head and its loss in chunks" in caplog.text
+    assert relative_error(accumulator.evaluate([batch]).loss, expected[0]) < 1e-9
+    assert "forward" not in vars(model.head)
+
+
+@pytest.mark.parametrize("criterion", LEFT_ALONE.values(), ids=LEFT_ALONE)
+def test_any_other_use_gets_the_real_logits(criterion):
+    model, batch = Writer(), text(1, 40)
+    loss, expected = unsplit(model, loss_of(criterion), batch)
+    with in_chunks(model.head, AssertionError):
+        (own := loss_of(criterion)(model, on_device(batch))).backward()
+    assert relative_error(own, loss) < 1e-12 > relative_error(gradient(model), expected)
+
+
+@pytest.mark.parametrize("criterion", ESCAPING.values(), ids=ESCAPING)
+def test_what_a_placeholder_cannot_follow_runs_without_chunks(criterion):
+    def loss(model, batch):
+        if not seen:
+            seen.append(None)
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return criterion(model(batch[0]), batch[1])
+
+    seen, model, batch = [], Writer(), text(1, 40)
+    report = Accumulator(model, loss).backward(batch)
+    assert_matches(report, model, unsplit(model, loss, batch))
+
+
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_half_precision_loses_nothing_to_the_chunks(is_autocast, device):
+    def run(model):
+        with torch.autocast(device, torch.bfloat16, enabled=is_autocast):
+            flat(model(batch[0]).float(), batch[1]).backward()
+        return model.head.weight.grad
+
+    exact, batch = Writer().bfloat16().double(), on_device(text(1, 2048))
+    plain, chunked = (
+        copy.deepcopy(exact).to(torch.float32 if is_autocast else torch.bfloat16) for _ in "ab"
+    )
+    loss_of(flat)(exact, batch).backward()
+    with in_chunks(chunked.head, AssertionError):
+        error = relative_error(run(chunked), exact.head.weight.grad)
+    assert error < 1.5 * relative_error(run(plain), exact.head.weight.grad)
+
+
+def test_the_error_says_what_holds_the_memory_and_what_was_tried():
+    model = Writer()
+    accumulator = Accumulator(
+        model,
+        loss_of(LEFT_ALONE["smoothed"]),
+        memory_limit=scaled_limit(500 * KIB),
+        optimizers=torch.optim.Adam(model.parameters()),
+    )
+    parts = r"Tried grad_accum 1, 2, and then taking the head.*weights take 18.0 KiB, their gradients 18.0 KiB, the optimizer's state 36.0 KiB, each whole copy of the logits"
+    with pytest.raises(BatchDoesNotFitError, match=parts):
+        accumulator.backward(text(2, scaled(256)))
+
+
+@cpu_only
+def test_the_estimate_names_the_saving():
+    options = {"model": Writer(), "batch": text(3, 256), "compute_loss": loss_of(flat)}
+    assert estimate_memory(**options, memory_limit=4 * MIB).saving is None
+    estimate = estimate_memory(**options, memory_limit=500 * KIB)
+    assert (estimate.grad_accum, estimate.saving) == (3, "taking the head and its loss in chunks")
+    assert "in chunks" in " ".join(str(estimate).split())
+    assert estimate_memory(**options, memory_limit=50 * KIB).grad_accum is None
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("LlamaForCausalLM", {}),
+        ("GPT2LMHeadModel", {}),
+        (
+            "Gemma2ForCausalLM",
+            {"head_dim": 8, "num_key_value_heads": 2, "final_logit_softcapping": 2.0},
+        ),
+        ("CohereForCausalLM", {"logit_scale": 0.5}),
+    ],
+)
+def test_transformers_models_fit_in_a_third(name, settings):
+    from tests.integrations import support
+
+    model, batch = (
+        support.build(name, vocab_size=4096, max_position_embeddings=256, **settings),
+        support.text(2, 256),
+    )
+    batch = {key: rows[1:] for key, rows in batch.items()}
+    limit = support.tight_limit(model, batch, share=0.33)
+    report = Accumulator(model, memory_limit=limit).backward(batch)
+    assert_matches(report, model, unsplit(model, support.own_loss, batch), support.FLOAT32)
