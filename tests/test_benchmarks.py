@@ -92,7 +92,7 @@ def test_the_costs_of_exactness_are_measured_on_a_card(name, tmp_path):
 
 def test_the_recipe_takes_its_steps(tmp_path):
     importlib.import_module("benchmarks.recipe").main(quick(tmp_path))
-    assert [row["splits"] for row in results_of("recipe", tmp_path)["rows"]] == ["1 1 1 1"] * 2
+    assert [row["splits"] for row in results_of("recipe", tmp_path)["rows"]] == ["1 1 1 1"] * 3
 
 
 def test_overhead_is_measured_for_one_and_four_micro_batches(tmp_path):

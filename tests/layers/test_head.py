@@ -154,7 +154,10 @@ def test_the_error_says_what_holds_the_memory_and_what_was_tried():
         memory_limit=scaled_limit(500 * KIB),
         optimizers=torch.optim.Adam(model.parameters()),
     )
-    parts = r"Tried grad_accum 1, 2, and then taking the head.*weights take 18.0 KiB, their gradients 18.0 KiB, the optimizer's state 36.0 KiB, each whole copy of the logits"
+    parts = (
+        "Tried grad_accum 1, 2, and then taking the head.*weights take 18.0 KiB, their gradients "
+        "18.0 KiB, the optimizer's state 36.0 KiB, each whole copy of the logits"
+    )
     with pytest.raises(BatchDoesNotFitError, match=parts):
         accumulator.backward(text(2, scaled(256)))
 
