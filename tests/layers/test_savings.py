@@ -93,7 +93,7 @@ def test_each_way_keeps_less_than_the_one_before(device):
 @cpu_only
 @pytest.mark.parametrize("setting", ["auto", NO_PROBE], ids=["probe", "retries"])
 @pytest.mark.parametrize(
-    ("share", "way"), [(0.8, "recomputing 4 of 15 blocks"), (0.37, "in nested groups")]
+    ("share", "way"), [(0.8, "recomputing 4 of 15 blocks"), (0.42, "in nested groups")]
 )
 def test_whole_batch_statistics_take_the_cheapest_way_that_fits(share, way, setting, caplog):
     model, batch = ResNet(32).double(), images(16, 24)
