@@ -95,6 +95,13 @@ def test_without_groups_the_batchnorm_warning_is_one_plain_line(demo):
     assert ".py" not in output
 
 
+def test_whole_batch_statistics_give_the_unsplit_loss_in_less_memory(demo):
+    roomy = demo(*TINY, "--memory-limit", "1GiB", "--batchnorm-group", 0)
+    tight = demo(*TINY, "--memory-limit", "9MiB", "--batchnorm-group", "batch")
+    assert "recomputing" in tight and "BatchNorm over all of it" in tight
+    assert figures(tight, "Loss") == figures(roomy, "Loss")
+
+
 def test_a_folder_is_learned_and_its_name_stays_text(demo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "[red]\x1b[2J", count=10)
