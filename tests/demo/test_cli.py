@@ -96,8 +96,8 @@ def test_without_groups_the_batchnorm_warning_is_one_plain_line(demo):
 
 
 def test_whole_batch_statistics_give_the_unsplit_loss_in_less_memory(demo):
-    roomy = demo(*TINY, "--memory-limit", "1GiB", "--batchnorm-group", 0)
-    tight = demo(*TINY, "--memory-limit", "9MiB", "--batchnorm-group", "batch")
+    roomy = demo(*TINY, "--depth", 20, "--memory-limit", "1GiB", "--batchnorm-group", 0)
+    tight = demo(*TINY, "--depth", 20, "--memory-limit", "20MiB", "--batchnorm-group", "batch")
     assert "recomputing" in tight and "BatchNorm over all of it" in tight
     assert figures(tight, "Loss") == figures(roomy, "Loss")
 
