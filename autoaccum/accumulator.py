@@ -31,7 +31,6 @@ from autoaccum.passes.stream import Stream
 from autoaccum.passes.train import Train
 from autoaccum.passes.two_stage import EvaluateInStages, TrainInStages, TwoStage
 from autoaccum.planning.budget import Budget
-from autoaccum.planning.plan import Replan, Weighting
 from autoaccum.planning.planner import Planner, required_parts
 from autoaccum.planning.probe import Cost
 from autoaccum.planning.setting import Auto, parse_grad_accum
@@ -39,7 +38,6 @@ from autoaccum.reports import StepReport
 from autoaccum.rollback.placement import Placement
 from autoaccum.step.backward import Backward
 from autoaccum.step.ladder import Ladder
-from autoaccum.step.probing import cost_of
 from autoaccum.step.retry import Step
 from autoaccum.step.transaction import Pass, Transaction
 
@@ -169,22 +167,16 @@ class Accumulator:
     def costs(self, batch: Any) -> Iterator[tuple[Cost, str]]:
         """The memory of training's micro-batches, by samples: as they are, and then with each
         saving and its name. The trials are rolled back."""
-        step, way, backward = self._training_step(several=False)
-        transaction, sample = step.transaction, self.reader.read(batch, grouped=False)
-        work = self._pass_for_one_batch(transaction, way, backward)
-        ladder = Ladder(work, transaction, step.planner, sample, self._model.snapshot())
-        for level in (0, *ladder.above(0)):
-            try:
-                backward.begin()
-                with with_gradients(), self.strategy.stepping(), self._model.tracking():
-                    before = transaction.open(sample)
-                    with ladder.applied(level, Weighting.NONE):
-                        cost = cost_of(work, transaction, self.budget, sample, before)
-            except Replan:
-                continue
-            finally:
-                backward.gradients.roll_back()
-            yield cost, str(ladder.at(level))
+        sample, level = self.reader.read(batch, grouped=False), 0
+        while True:
+            step, way, backward = self._training_step(several=False)
+            work = self._pass_for_one_batch(step.transaction, way, backward)
+            ladder = Ladder(work, step.transaction, step.planner, sample, self._model.snapshot())
+            if (cost := ladder.cost_at(level)) is not None:
+                yield cost, str(ladder.at(level))
+            if not (higher := ladder.above(level)):
+                return
+            level = higher[0]
 
     def findings(self) -> str:
         """In words, how training runs its loss and what the latest check found."""

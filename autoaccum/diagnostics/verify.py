@@ -95,6 +95,10 @@ class _Check:
             raise ValueError(
                 "`verify` runs in one process. Give it the model before it is wrapped."
             )
+        if accumulator.reader.group is None:
+            raise ValueError(
+                '`batchnorm_group="batch"` cuts no batch, so there is nothing to verify.'
+            )
         # The reference has a view of the model of its own, and shares nothing with the split step.
         group, precision = options.get("batchnorm_group"), options.get("precision", "fp32")
         self._model = TrackedModel(model, group, precision)

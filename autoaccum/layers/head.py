@@ -1,21 +1,23 @@
 """Takes a language model's head and its cross-entropy in chunks of positions.
 
 The head returns a placeholder that remembers what is done to it. A cross-entropy then runs head and
-all on one chunk at a time, and again in backward. Any other use makes the real logits.
+all on one chunk at a time, and again in backward. Any other use ends the attempt.
 """
 
 import contextlib
-import functools
+import gc
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+from torch.utils.weak import WeakIdKeyDictionary
 
 from autoaccum.internals.call_hook import hook_tables
 from autoaccum.internals.modes import autocast_as_now, wrapped_forward
@@ -46,57 +48,79 @@ def head_of(model: nn.Module) -> nn.Linear | None:
     return head if is_large and is_last and not any(hook_tables(head)[4:]) else None
 
 
-def in_chunks(
-    head: nn.Linear, escaped: Callable[[], Exception]
-) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def in_chunks(head: nn.Linear, escaped: Callable[[], Exception]) -> Iterator[None]:
     """`escaped()` is raised if the logits are used in a way that a placeholder cannot follow."""
+    watch = _Watch(escaped)
 
-    def deferring(layer: nn.Linear, _: Any, hidden: Tensor) -> Tensor:
-        return _Recipe(layer, hidden, autocast_as_now(hidden.device), escaped).placeholder()
+    def deferring(layer: nn.Linear, _: Any, input: Tensor) -> Tensor:
+        sources = [t for t in (input, layer.weight, layer.bias) if t is not None]
+        state = partial(_state_of, sources)
+        autocast = autocast_as_now(input.device)
+        return _Recipe(
+            input, layer.weight, layer.bias, autocast, state, state(), watch
+        ).placeholder()
 
-    return wrapped_forward([head], deferring)
+    with wrapped_forward([head], deferring):
+        yield
+    if watch.placeholders:
+        gc.collect()
+    if watch.has_escaped or watch.placeholders:  # The loss has caught the error, or kept one.
+        raise watch.escape()
 
 
-@dataclass
+class _Watch:
+    def __init__(self, escaped: Callable[[], Exception]) -> None:
+        self._escaped, self.has_escaped = escaped, False
+        self.placeholders = WeakIdKeyDictionary()
+
+    def escape(self) -> Exception:
+        self.has_escaped = True
+        return self._escaped()
+
+
+def _state_of(tensors: list[Tensor]) -> tuple[object, ...]:
+    return torch.is_grad_enabled(), *(tensor._version for tensor in tensors)
+
+
+@dataclass(frozen=True)
 class _Recipe:
-    head: nn.Linear
     hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
     autocast: Callable[[], contextlib.AbstractContextManager[Any]]
-    escaped: Callable[[], Exception]
+    state: Callable[[], object]  # Whatever would make a later call of the head differ.
+    state_at_call: object
+    watch: _Watch
     steps: tuple[Callable[[Tensor], Tensor], ...] = ()  # Such as a scale or a cap.
     classes_second: bool = False  # In place of last.
 
     def apply(self, hidden: Tensor, weight: Tensor) -> Tensor:
         with self.autocast():
-            logits = functional.linear(hidden, weight.to(self.head.weight.dtype), self.head.bias)
+            logits = functional.linear(hidden, weight.to(self.weight.dtype), self.bias)
         for step in self.steps:
             logits = step(logits)
         return logits
 
-    @functools.cached_property
-    def logits(self) -> Tensor:
-        logits = self.apply(self.hidden, self.head.weight)
-        return logits.movedim(-1, 1) if self.classes_second else logits
-
     def placeholder(self) -> Tensor:
         with torch.no_grad():
-            like = self.apply(self.hidden.new_empty(0, self.head.in_features), self.head.weight)
+            like = self.apply(self.hidden.new_empty(0, self.hidden.shape[-1]), self.weight)
         nans = like.new_full((), torch.nan).expand(*self.hidden.shape[:-1], like.shape[1])
         nans = nans.movedim(-1, 1) if self.classes_second else nans
-        logits = _Trap.apply([nans], self.escaped, self.hidden, self.head.weight).as_subclass(
-            _Logits
-        )
-        logits.recipe = self
+        logits = _Trap.apply([nans], self.watch, self.hidden, self.weight, self.bias)
+        logits = logits.as_subclass(_Logits)
+        logits.recipe, self.watch.placeholders[logits] = self, None
         return logits
 
-    def after(self, name: str, step: Callable[[Tensor], Tensor], index: Any) -> "_Recipe | None":
+    def after(self, name: str, step: Callable[[Tensor], Tensor], others: Any) -> "_Recipe | None":
         """With one more operation, if that leaves each position's classes together."""
         if name in _POINTWISE:
             return replace(self, steps=(*self.steps, step))
         if self.classes_second:
             return None
-        hidden, classes = self.hidden, self.head.out_features
+        hidden, classes = self.hidden, len(self.weight)
         if name == "__getitem__":
+            (index,) = others
             return replace(self, hidden=hidden[index]) if _spares_last(index, hidden.ndim) else None
         if name not in _RESHAPES | _TRANSPOSES:
             return None
@@ -123,7 +147,7 @@ class _Recipe:
                     logits, target, ignore_index=ignored, reduction="none"
                 )
 
-        hidden, labels, weight = self.hidden.flatten(0, -2), target.flatten(), self.head.weight
+        hidden, labels, weight = self.hidden.flatten(0, -2), target.flatten(), self.weight
         if weight.requires_grad:  # The chunks' gradients would be lost in half precision.
             weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
         rows = max(1, min(-(-len(labels) // _CHUNKS), _LARGEST_CHUNK // len(weight)))
@@ -152,36 +176,31 @@ class _Logits(Tensor):
         if name in _FACTS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if args and isinstance(args[0], _Logits):
-            recipe, others = args[0].recipe, args[1:]
-            if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-                raise recipe.escaped()  # Its views would not see the change.
+        first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Logits))
+        recipe, others, result = first.recipe, args[1:], None
+        if args and args[0] is first and recipe.state() == recipe.state_at_call:
+            has_tensors = any(map(torch.is_tensor, tree_leaves((others, kwargs))))
             if func is functional.cross_entropy:
-                if (loss := recipe.cross_entropy(*args, **kwargs)) is not None:
-                    return loss
-            elif name == "__getitem__" or not any(
-                map(torch.is_tensor, tree_leaves((others, kwargs)))
-            ):
-                following = recipe.after(
-                    name, lambda t: func(t, *others, **kwargs), next(iter(others), None)
-                )
-                if following:
-                    return following.placeholder()
-        args, kwargs = tree_map_only(_Logits, lambda logits: logits.recipe.logits, (args, kwargs))
-        return func(*args, **kwargs)
+                result = recipe.cross_entropy(*args, **kwargs)
+            elif name == "__getitem__" or not has_tensors:
+                following = recipe.after(name, lambda t: func(t, *others, **kwargs), others)
+                result = following.placeholder() if following else None
+        if result is None:
+            raise recipe.watch.escape()
+        return result
 
 
 class _Trap(torch.autograd.Function):
     """A gradient arrives here only from code that has gone around the placeholder."""
 
     @staticmethod
-    def forward(ctx: Any, nans: list[Tensor], escaped: Any, *_: Tensor) -> Tensor:
-        ctx.escaped = escaped
+    def forward(ctx: Any, nans: list[Tensor], watch: _Watch, *_: Tensor | None) -> Tensor:
+        ctx.watch = watch
         return nans.pop()
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> Any:
-        raise ctx.escaped()
+        raise ctx.watch.escape()
 
 
 def _spares_last(index: Any, ndim: int) -> bool:

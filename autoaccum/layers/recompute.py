@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from autoaccum.batch.containers import map_tensors, tensors_in
 from autoaccum.internals import engine
 from autoaccum.internals.modes import autocast_as_now, wrapped_forward
 from autoaccum.rollback.snapshot import Snapshot, modules_of
 
 TakeSnapshot = Callable[[list[nn.Module]], Snapshot]
+Refuse = Callable[[nn.Module], Exception]
 Keep = Callable[[Tensor], Callable[[], Tensor]]  # Puts a tensor somewhere, and gives it back.
 
 
@@ -36,22 +38,44 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(blocks))
 
 
+class ChangedInPlace(RuntimeError):
+    pass
+
+
 def on_device(tensor: Tensor) -> Callable[[], Tensor]:
-    return tensor.detach().detach
+    """Autograd does not check what a hook has saved, so this does."""
+    alias, version = tensor.detach(), tensor._version
+
+    def give_back() -> Tensor:
+        if alias._version != version:
+            raise ChangedInPlace(
+                "A tensor needed for backward was modified by an inplace operation."
+            )
+        return alias
+
+    return give_back
 
 
 @contextlib.contextmanager
 def recomputing(
-    model: nn.Module, blocks: list[nn.Module], group: int, snapshot: TakeSnapshot, keep: Keep
+    model: nn.Module,
+    blocks: list[nn.Module],
+    group: int,
+    snapshot: TakeSnapshot,
+    keep: Keep,
+    refuse: Refuse,
 ) -> Iterator[None]:
-    """Each block keeps only its input. Of a `group` that feed each other, only the first does."""
+    """Each block keeps only its input. Of a `group` that feed each other, only the first does.
+
+    `refuse(block)` is raised for one whose inputs are changed in place.
+    """
     # A key-value cache would be appended to twice.
     configs = [getattr(module, "config", None) for module in modules_of(model)]
     cached: list[Any] = [c for c in configs if getattr(c, "use_cache", False) is True]
     try:
         for config in cached:
             config.use_cache = False
-        with wrapped_forward(blocks, _Chain(group, snapshot, keep).call):
+        with wrapped_forward(blocks, _Chain(group, snapshot, keep, refuse).call):
             yield
     finally:
         for config in cached:
@@ -76,44 +100,66 @@ class _Call:
 
 
 class _Chain:
-    def __init__(self, group: int, snapshot: TakeSnapshot, keep: Keep) -> None:
-        self._group, self._snapshot, self._keep = group, snapshot, keep
+    def __init__(self, group: int, snapshot: TakeSnapshot, keep: Keep, refuse: Refuse) -> None:
+        self._group, self._snapshot, self._keep, self._refuse = group, snapshot, keep, refuse
         self._last: tuple[weakref.ref[_Call], weakref.ref[Tensor], int] | None = None
 
     def call(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
-        before, is_first_run = self._snapshot(modules_of(block)), True
+        if not torch.is_grad_enabled():
+            return forward(*args, **kw)
+        has_first = bool(args) and isinstance(args[0], Tensor)
+        first, others = args[:has_first], args[has_first:]
+        run, refuse = self._repeatable(block, forward, others, kw), partial(self._refuse, block)
+        call, version = (self._link(run, *first), first[0]._version) if first else (None, 0)
 
-        def run(*inputs: Any) -> Any:
-            nonlocal is_first_run
-            if is_first_run:
-                is_first_run = False
-                outputs = forward(*inputs, **kw)
-                before.buffers.review()
-                return outputs
-            # A later run must find what the first found, and change nothing.
-            with before.revisited():
-                return forward(*inputs, **kw)
+        def unpack(give_back: Callable[[], Tensor]) -> Tensor:
+            try:
+                return give_back()
+            except ChangedInPlace:
+                raise refuse() from None
 
-        checkpointed = partial(
-            checkpoint, run, *args, use_reentrant=False, preserve_rng_state=False
-        )
-        if self._group == 1 or not (
-            args and isinstance(args[0], Tensor) and torch.is_grad_enabled()
+        with saved_tensors_hooks(
+            lambda t: call.input if call and t.numel() else on_device(t), unpack
         ):
-            return checkpointed()
-        call, first, keep = self._link(run, *args), id(args[0]), self._keep
-        with saved_tensors_hooks(lambda t: call.input if id(t) == first else keep(t), _called):
-            outputs = checkpointed()
-        if isinstance(output := _first(outputs), Tensor):
+            outputs = checkpoint(run, *first, use_reentrant=False, preserve_rng_state=False)
+        if first and first[0]._version != version:
+            raise refuse()
+        if call and isinstance(output := _first(outputs), Tensor):
             self._last = weakref.ref(call), weakref.ref(output), output._version
         return outputs
 
-    def _link(self, run: Callable[..., Any], first: Tensor, *others: Any) -> _Call:
+    def _repeatable(
+        self, block: nn.Module, forward: Callable[..., Any], others: Any, keywords: Any
+    ) -> Callable[..., Any]:
+        """A function of the first input. Its later runs find what the first found."""
+        before, given, refuse = (
+            self._snapshot(modules_of(block)),
+            [(others, keywords)],
+            self._refuse,
+        )
+        as_they_were = map_tensors(lambda tensor: tensor, given[0])  # A block may fill a list.
+        versions = [(tensor, tensor._version) for tensor in tensors_in(as_they_were)]
+
+        def run(*first: Tensor) -> Any:
+            if given:
+                others, keywords = given.pop()
+                outputs = forward(*first, *others, **keywords)
+                before.buffers.review()
+                return outputs
+            if any(tensor._version != version for tensor, version in versions):
+                raise refuse(block)
+            others, keywords = map_tensors(lambda tensor: tensor, as_they_were)
+            with before.revisited():
+                return forward(*first, *others, **keywords)
+
+        return run
+
+    def _link(self, run: Callable[..., Any], first: Tensor) -> _Call:
         autocast, needs_gradient = autocast_as_now(first.device), first.requires_grad
 
         def repeat(first: Tensor) -> Any:  # With a graph, so that the kernels are the same.
             with torch.enable_grad(), autocast(), engine.own_saved_tensors():
-                return run(first.detach().requires_grad_(needs_gradient), *others)
+                return run(first.detach().requires_grad_(needs_gradient))
 
         is_fed = self._last and self._last[1]() is first and self._last[2] == first._version
         last = self._last[0]() if self._last and is_fed else None
@@ -124,7 +170,3 @@ class _Chain:
 
 def _first(outputs: Any) -> Any:
     return outputs[0] if isinstance(outputs, tuple) and outputs else outputs
-
-
-def _called(give_back: Callable[[], Tensor]) -> Tensor:
-    return give_back()

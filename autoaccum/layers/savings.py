@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from torch import nn
@@ -10,7 +11,7 @@ from torch import nn
 from autoaccum.internals.modes import uncompiled
 from autoaccum.layers.head import in_chunks
 from autoaccum.layers.offload import Offload
-from autoaccum.layers.recompute import TakeSnapshot, on_device, recomputing
+from autoaccum.layers.recompute import Refuse, TakeSnapshot, on_device, recomputing
 
 # Stored states hold these levels, so a new way goes at the end. Each includes the head's, and those
 # up to ALL_BLOCKS add an eighth of the blocks each.
@@ -51,8 +52,9 @@ class Saving(NamedTuple):
         model: nn.Module,
         snapshot: TakeSnapshot,
         host_room: Callable[[], float],
-        escaped: Callable[[], Exception],
+        refuse: Refuse,
     ) -> Iterator[None]:
+        """`refuse(module)` is raised where a head or a block turns out not to allow it."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(uncompiled())  # Snapshots and placeholders cannot be traced.
             keep = on_device
@@ -61,7 +63,9 @@ class Saving(NamedTuple):
                 keep = offload.keep
                 stack.enter_context(offload.saving())
             if self.blocks:
-                stack.enter_context(recomputing(model, [*self.blocks], self.group, snapshot, keep))
+                stack.enter_context(
+                    recomputing(model, [*self.blocks], self.group, snapshot, keep, refuse)
+                )
             if self.head is not None:
-                stack.enter_context(in_chunks(self.head, escaped))
+                stack.enter_context(in_chunks(self.head, partial(refuse, self.head)))
             yield

@@ -81,11 +81,12 @@ class Planner:
         self.budget, self.gauge, self.known = budget, Gauge(budget.memory), Experience()
         self.offloads_outputs = False  # Whether the extra outputs have crowded the device.
         self.dense_gradients: list[int] = []  # The ids of the parameters that last had one.
-        self.head_escapes = False  # Whether the logits are used in a way that rules chunks out.
+        self.left_alone: set[type] = set()  # Kinds of head or block that allow no saving.
         self.changes_batch: bool | None = None  # Whether the work ever has, in place.
         self._memory, self._unit = budget.memory, unit
         self._spare = -_READ_EVERY, 0.0  # When the room for prefetching was read, and what it was.
         self._reserved = self._least_saving = 0
+        self._savings: dict[tuple[float, float | None], int] = {}  # As probed, by size and room.
         self._has_less_room = False  # At the latest OOM, than the probe counted on.
         # The least split for the latest shape, which holds until the free memory matters.
         self._shape: Shape | None = None
@@ -127,7 +128,9 @@ class Planner:
             if self.probes and probe is not None:
                 self._fewest = max(fewest, self._probed_parts(shape, reserve, probe))
                 if shape.units == 1 < batch.samples and self._is_overfull(shape):
-                    self._least_saving = saving()
+                    if (key := (shape.size, self.known.room)) not in self._savings:
+                        self._savings[key] = saving()
+                    self._least_saving = self._savings[key]
             self._shape = shape
         if not self.retries:
             return Split(self._fewest)

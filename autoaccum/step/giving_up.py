@@ -19,13 +19,16 @@ def does_not_fit(
 ) -> BatchDoesNotFitError:
     grouped = batch.units < batch.samples
     smallest = f"one BatchNorm group of {batch.group} samples" if grouped else "one sample"
+    cure = ", a smaller `batchnorm_group`" * grouped
+    if grouped and transaction.model.keeps_batches_whole:
+        smallest, cure = "with all savings, the whole batch", ", a number for `batchnorm_group`"
     holders = _holders(transaction, planner, batch).items()
     sizes = [f"{name} {format_size(size)}" for name, size in holders if size]
     return BatchDoesNotFitError(
         f"Even {smallest} does not fit. Tried {tried}, on a batch of {batch.samples}. "
         f"{planner.budget.memory.describe()} {', '.join(sizes)}."
         f"{_place(transaction.model.module, failure.modules)}\n"
-        f"Use smaller inputs{', a smaller `batchnorm_group`' * grouped}, "
+        f"Use smaller inputs{cure}, "
         '`precision="bf16"`, a smaller or partly frozen model, or more memory. Weights and '
         f"earlier gradients are unchanged.\nThe last error was: {failure.text}"
     )

@@ -6,15 +6,18 @@ import functools
 import logging
 from typing import Any
 
+from torch import nn
+
 from autoaccum.batch.batch import Batch
+from autoaccum.internals.modes import with_gradients
 from autoaccum.layers.head import head_of
 from autoaccum.layers.recompute import repeated_blocks
 from autoaccum.layers.savings import NESTED_OFFLOAD, Saving
 from autoaccum.planning.plan import Replan, Weighting
 from autoaccum.planning.planner import Planner
-from autoaccum.planning.probe import units_within
+from autoaccum.planning.probe import Cost, units_within
 from autoaccum.rollback.snapshot import Snapshot
-from autoaccum.step.probing import probe
+from autoaccum.step.probing import cost_of, probe
 from autoaccum.step.transaction import Pass, Transaction
 
 logger = logging.getLogger("autoaccum")
@@ -61,17 +64,33 @@ class Ladder:
         if weighting in (Weighting.WHOLE_LOSS, Weighting.TWO_STAGE):  # They join the outputs.
             saving = saving._replace(head=None)
         host_room = functools.partial(budget.host_room, self._transaction.strategy.size)
-        escaped = functools.partial(_escaped, self._planner)
-        return saving.applied(self._model.module, self._model.snapshot, host_room, escaped)
+        refuse = functools.partial(_refuse, self._planner)
+        return saving.applied(self._model.module, self._model.snapshot, host_room, refuse)
+
+    def cost_at(self, level: int) -> Cost | None:
+        """Outside any step, and as the only use of its transaction. None if the loss refuses it."""
+        transaction, batch, budget = self._transaction, self._batch, self._planner.budget
+        assert batch and transaction.backward
+        try:
+            transaction.backward.begin()
+            with with_gradients(), transaction.strategy.stepping(), self._model.tracking():
+                before = transaction.open(batch)
+                with self.applied(level, Weighting.NONE):
+                    return cost_of(self._work, transaction, budget, batch, before)
+        except Replan:
+            return None
+        finally:
+            transaction.backward.gradients.roll_back()
 
     @property
     def _means(self) -> tuple[Any, list[Any], bool]:
         transaction, module = self._transaction, self._model.module
-        has_head = transaction.way and not self._planner.head_escapes
+        has_head = transaction.way and nn.Linear not in self._planner.left_alone
         head = transaction.strategy.alone(head_of(module)) if has_head else None
         if not transaction.backward:
             return head, [], False
-        return head, self._blocks, self._model.device.type == "cuda"
+        blocks = [block for block in self._blocks if type(block) not in self._planner.left_alone]
+        return head, blocks, self._model.device.type == "cuda"
 
     @functools.cached_property
     def _blocks(self) -> list[Any]:
@@ -86,6 +105,9 @@ class Ladder:
         return cost is None or units_within(cost, room) >= 1
 
 
-def _escaped(planner: Planner) -> Replan:
-    planner.head_escapes = True
-    return Replan("the logits are needed whole")
+def _refuse(planner: Planner, module: nn.Module) -> Replan:
+    name = type(module).__name__
+    if type(module) not in planner.left_alone:
+        logger.info("No memory is saved on `%s`: what it takes or gives is used otherwise.", name)
+    planner.left_alone.add(type(module))
+    return Replan(f"{name} allows no saving")

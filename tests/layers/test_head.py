@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.func import functional_call
 from torch.nn import functional
 
 from autoaccum import Accumulator, BatchDoesNotFitError, estimate_memory
@@ -15,8 +16,8 @@ from tests.support import (
     assert_matches,
     cpu_only,
     each_device,
-    gradient,
     on_device,
+    oom,
     relative_error,
     scaled,
     scaled_limit,
@@ -82,17 +83,58 @@ def changed_in_place(logits, labels):
     return functional.cross_entropy(rows, labels.flatten())
 
 
-LEFT_ALONE = {
-    "smoothed": lambda logits, labels: flat(logits, labels, label_smoothing=0.1),
-    "with a z-loss": lambda x, y: flat(x, y) + x.logsumexp(2).square().mean(),
-    "some classes": lambda x, y: functional.cross_entropy(x[0, :, :9], y[0] % 9),
-    "a bias by class": lambda x, y: flat(x + torch.arange(WORDS, device=x.device), y),
-}
-ESCAPING = {"in place": changed_in_place, "custom": lambda x, y: flat(Doubled.apply(x), y)}
+def after_a_metric(logits, labels):
+    with torch.no_grad():
+        logits.argmax(2)
+    return flat(logits, labels) + logits.logsumexp(2).square().mean()
+
+
+def hooked(logits, labels):
+    logits.register_hook(lambda grad: grad / 10)
+    return flat(logits, labels)
+
+
+def caught(logits, labels):
+    try:
+        extra = logits.square().mean()
+    except Exception:
+        extra = 0
+    return flat(logits, labels) + extra
+
+
+def from_a_teacher(model, batch):
+    with torch.no_grad():
+        teacher = model(batch[0])
+    return flat(model(batch[0]), batch[1]) + flat(teacher, batch[1])
+
+
+def changed_after_the_head(model, batch):
+    hidden = model.embedding(batch[0]) * 1
+    logits = functional_call(
+        model.head, {"weight": model.head.weight.detach()}, (), {"input": hidden}
+    )
+    hidden += 1
+    return flat(logits, batch[1])
+
+
+def with_other_weights(model, batch):
+    logits = functional_call(model, {"head.weight": model.head.weight / 2}, batch[0])
+    return flat(logits, batch[1])
 
 
 def loss_of(criterion):
     return lambda model, batch: criterion(model(batch[0]), batch[1])
+
+
+OTHER_USES = {
+    "smoothed": loss_of(lambda logits, labels: flat(logits, labels, label_smoothing=0.1)),
+    "some classes": loss_of(lambda x, y: functional.cross_entropy(x[0, :, :9], y[0] % 9)),
+    "a bias by class": loss_of(lambda x, y: flat(x + torch.arange(WORDS, device=x.device), y)),
+    "a view in place": loss_of(lambda x, y: (x[..., :100].sub_(5), flat(x, y))[1]),
+    "custom": loss_of(lambda x, y: flat(Doubled.apply(x), y)),
+    **{use.__name__: loss_of(use) for use in (changed_in_place, after_a_metric, hooked, caught)},
+    **{use.__name__: use for use in (from_a_teacher, changed_after_the_head, with_other_weights)},
+}
 
 
 @pytest.mark.parametrize("criterion", CHUNKED.values(), ids=CHUNKED)
@@ -107,26 +149,32 @@ def test_one_long_sample_fits_without_its_logits(criterion, caplog):
     assert "forward" not in vars(model.head)
 
 
-@pytest.mark.parametrize("criterion", LEFT_ALONE.values(), ids=LEFT_ALONE)
-def test_any_other_use_gets_the_real_logits(criterion):
-    model, batch = Writer(), text(1, 40)
-    loss, expected = unsplit(model, loss_of(criterion), batch)
-    with in_chunks(model.head, AssertionError):
-        (own := loss_of(criterion)(model, on_device(batch))).backward()
-    assert relative_error(own, loss) < 1e-12 > relative_error(gradient(model), expected)
-
-
-@pytest.mark.parametrize("criterion", ESCAPING.values(), ids=ESCAPING)
-def test_what_a_placeholder_cannot_follow_runs_without_chunks(criterion):
-    def loss(model, batch):
+def after_one_oom(loss):
+    def failing(model, batch):
         if not seen:
             seen.append(None)
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-        return criterion(model(batch[0]), batch[1])
+            raise oom()
+        return loss(model, batch)
 
-    seen, model, batch = [], Writer(), text(1, 40)
-    report = Accumulator(model, loss).backward(batch)
+    seen = []
+    return failing
+
+
+@pytest.mark.parametrize("loss", OTHER_USES.values(), ids=OTHER_USES)
+def test_any_other_use_of_the_logits_stays_exact(loss):
+    model, batch = Writer(), text(1, 40)
+    report = Accumulator(model, after_one_oom(loss)).backward(batch)
     assert_matches(report, model, unsplit(model, loss, batch))
+
+
+def test_logits_that_the_loss_keeps_are_real():
+    def loss(model, batch):
+        kept[:] = [model(batch[0])]
+        return flat(kept[0], batch[1])
+
+    kept, model, batch = [], Writer(), text(1, 40)
+    Accumulator(model, after_one_oom(loss)).backward(batch)
+    assert torch.equal(kept[0], model(on_device(batch[0])))
 
 
 @pytest.mark.parametrize("is_autocast", [False, True])
@@ -150,7 +198,7 @@ def test_the_error_says_what_holds_the_memory_and_what_was_tried():
     model = Writer()
     accumulator = Accumulator(
         model,
-        loss_of(LEFT_ALONE["smoothed"]),
+        loss_of(flat),
         memory_limit=scaled_limit(500 * KIB),
         optimizers=torch.optim.Adam(model.parameters()),
     )
@@ -159,7 +207,7 @@ def test_the_error_says_what_holds_the_memory_and_what_was_tried():
         "18.0 KiB, the optimizer's state 36.0 KiB, each whole copy of the logits"
     )
     with pytest.raises(BatchDoesNotFitError, match=parts):
-        accumulator.backward(text(2, scaled(256)))
+        accumulator.backward(text(2, scaled(2048)))
 
 
 @cpu_only

@@ -19,6 +19,7 @@ from tests.distributed.support import spread, whole_gradient
 from tests.layers.test_recompute import network
 from tests.support import (
     NO_PROBE,
+    assert_matches,
     cpu_only,
     cross_entropy,
     each_device,
@@ -110,6 +111,67 @@ def test_whole_batch_statistics_take_the_cheapest_way_that_fits(share, way, sett
     model.zero_grad()
     assert resumed.backward(batch).retries == 0
     assert way in estimate_memory(model, batch, **options).saving
+    assert relative_error(gradient(model), gradient(reference)) <= 1e-9
+
+
+class Dense(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.layers = nn.Sequential(first, nn.Linear(4, 4), nn.Tanh())
+
+    def forward(self, x, seen=None):
+        if seen is None:
+            return self.layers(x)
+        seen.append(self.layers(x + sum(seen)))
+        return seen[-1]
+
+
+def added_in_place(blocks, x):
+    for block in blocks:
+        x += block(x)
+    return x
+
+
+def through(blocks, x, *others):
+    for block in blocks:
+        x = block(x, *others)
+    return x
+
+
+ODD_BLOCKS = {
+    "added in place": (nn.Tanh(), added_in_place),
+    "changing its input": (
+        nn.ReLU(inplace=True),
+        lambda blocks, x: blocks[0](x) + blocks[1](x * 1),
+    ),
+    "filling a list": (nn.Tanh(), lambda blocks, x: through(blocks, x, [])),
+}
+
+
+@pytest.mark.parametrize("ooms", [4, 6], ids=["some", "nested"])
+@pytest.mark.parametrize(("first", "forward"), ODD_BLOCKS.values(), ids=ODD_BLOCKS)
+def test_blocks_that_change_what_they_are_given_stay_exact(first, forward, ooms):
+    def loss(model, x):
+        if left and left.pop():
+            raise oom()
+        return forward(model[1:], model[0](x)).square().mean()
+
+    model = on_device(nn.Sequential(nn.Linear(4, 4), *(Dense(first) for _ in range(5))).double())
+    left, batch = [True] * ooms, torch.randn(1, 4, dtype=torch.float64)
+    report = Accumulator(model, loss).backward(batch)
+    assert_matches(report, model, unsplit(model, loss, batch))
+
+
+@cpu_only
+def test_batches_of_two_sizes_are_probed_once_each():
+    model, calls = ResNet(20).double(), []
+    limit = int(0.7 * plain_step(model, cross_entropy, images(16, 24))[1])
+    accumulator = Accumulator(model, batchnorm_group="batch", memory_limit=limit)
+    model.register_forward_pre_hook(lambda *_: calls.append(None))
+    for samples in (16, 17, 16, 17):
+        calls.clear()
+        accumulator.backward(images(samples, 24))
+    assert len(calls) == 1
 
 
 def test_the_saving_ends_with_the_shortage():
@@ -148,7 +210,7 @@ def test_torchvisions_models_keep_their_statistics(name):
 def test_the_error_names_the_block():
     model, batch = ResNet(14).double(), images(16, 24)
     limit = plain_step(model, cross_entropy, batch)[1] // 4
-    with pytest.raises(BatchDoesNotFitError, match=r"group of 16.*recomputing all.*`stage1\.0`"):
+    with pytest.raises(BatchDoesNotFitError, match=r"whole batch.*recomputing all.*`stage1\.0`"):
         Accumulator(model, batchnorm_group="batch", memory_limit=limit).backward(batch)
 
 
