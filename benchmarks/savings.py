@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from autoaccum import Accumulator, BatchDoesNotFitError
 from autoaccum.demo.resnet import ResNet
@@ -39,7 +40,7 @@ def cases(run: Run) -> Iterator[Case]:
     from torchvision.models import resnet50
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    depth, samples, size = (14, 8, 16) if run.quick else (56, 128 * run.scale, 32)
+    depth, samples, size = (14, 32, 16) if run.quick else (56, 128 * run.scale, 32)
     yield classifier(f"ResNet-{depth}, float64", ResNet(depth), samples // 2, size, torch.float64)
     tokens, vocabulary = (128, 512) if run.quick else (1024 * run.scale, 16384)
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4}
@@ -68,6 +69,18 @@ def last_message() -> Iterator[list[str]]:
         logger.removeHandler(handler), logger.setLevel(level)
 
 
+class Flops(TorchDispatchMode):
+    """By torch's formulas. Its own counter hooks each module, which rules chunks out."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(getattr(func, "_overloadpacket", None)):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result
+
+
 def cost_of(run: Run, model: nn.Module, step: Callable[[], Any]) -> tuple[float, float]:
     """Its FLOPs and its seconds."""
     times = []
@@ -77,9 +90,9 @@ def cost_of(run: Run, model: nn.Module, step: Callable[[], Any]) -> tuple[float,
         step()
         times.append(now(run.device) - start)
     model.zero_grad()
-    with FlopCounterMode(display=False) as counter:
+    with Flops() as counter:
         step()
-    return counter.get_total_flops(), statistics.mean(times)
+    return counter.total, statistics.mean(times)
 
 
 def values_of(model: nn.Module) -> torch.Tensor:

@@ -23,14 +23,16 @@ def cost_of(
     model, rooms = transaction.model, {budget.device: room}
     for card in budget.cards[1:]:
         rooms[card.device] = room and (card.usable() or 0) - transaction.reserve(card.device)
+
+    def run(samples: int) -> None:
+        if transaction.backward and model.keeps_batches_whole:  # It will find no gradients there.
+            transaction.backward.gradients.drop_batch()
+        work.probe(model.copy_of(batch, batch.typical(samples)))
+
     before.buffers.watch_frozen()
     try:
         with uncompiled():
-            cost = measure(
-                lambda samples: work.probe(model.copy_of(batch, batch.typical(samples))),
-                batch.samples,
-                rooms,
-            )
+            cost = measure(run, batch.samples, rooms)
         if transaction.backward:
             transaction.backward.note_gradients()
         # By samples, since a few whole BatchNorm groups may not fit.

@@ -175,5 +175,5 @@ def test_recomputation_replays_the_same_dropout():
         expected = unsplit(model, own_loss, batch)
     limit = tight_limit(model, batch, share=0.7)
     report = Accumulator(model, grad_accum=NO_PROBE, memory_limit=limit).backward(batch)
-    assert report.retries == 1
+    assert report.retries == 2  # One block is not enough.
     assert_matches(report, model, expected, FLOAT32)
