@@ -11,7 +11,7 @@ from autoaccum.batch.padding import Padding
 from autoaccum.planning.policy import Split, ceil_div
 
 # What a micro-batch costs beside its tokens, in tokens. On a GPU a small one is launch-bound.
-_OVERHEAD_ON_CPU, _OVERHEAD = 48, 2048
+_OVERHEAD_ON_CPU, _OVERHEAD = 96, 2048
 _WORTH_IT = 0.95  # Of the cost of the plain cut.
 _MOST_STEPS = 128  # Of the search. In a larger batch, neighbours stay together.
 

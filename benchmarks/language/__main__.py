@@ -9,12 +9,18 @@ from benchmarks.reporting import Row, Run, benchmark, new_figure, require
 CASES = ((50, 0.7, 0.6), (200, 0.7, 0.8), (64, 0.0, 1.02))
 
 
+def typical_time(row: Row) -> float:
+    """The sampler's steps have other rows, so only their total compares."""
+    median = row["median step ÷ ordinary"]
+    return row["all steps ÷ ordinary"] if median is None else median.median
+
+
 def plot(run: Run, cases: list[list[Row]]) -> None:
     figure, panels = new_figure(len(cases))
     for axes, rows in zip(panels, cases, strict=True):
         rows = [row for row in reversed(rows) if row["loop"] != "control"]
         colours = ["C0" if row["loop"] == OURS else "0.7" for row in rows]
-        times = [row["all steps ÷ ordinary"] for row in rows]
+        times = list(map(typical_time, rows))
         bars = axes.barh([row["loop"] for row in rows], times, color=colours)
         labels = (
             f"{time:.2f} ({row['tokens ÷ real']:.2f})"

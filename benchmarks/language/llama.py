@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections import Counter
+import operator
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,12 +60,15 @@ def measure(run: Run, median: int, sigma: float = data.SIGMA) -> list[Row]:
     work = Workload("Llama", template, {}, "AdamW", run.device)
     options = _limit(work, max(rows, key=len)) if sigma else _same_split()
     model, optimizer = work.build()
-    race, computed, real = Race(run, names), Counter[str](), {name: list[int]() for name in names}
-    turn = ""
+    race, turn = Race(run, names), ""
+    computed, real = ({name: list[int]() for name in names} for _ in range(2))
+
+    def add_tokens(grad: Tensor) -> None:
+        computed[turn][-1] += grad.shape[:2].numel()
 
     def count_tokens(_: Any, inputs: Any, output: Tensor) -> None:
         if output.requires_grad:
-            output.register_hook(lambda grad: computed.update({turn: grad.shape[:2].numel()}))
+            output.register_hook(add_tokens)
 
     def loader() -> Iterator[Batch]:
         """Runs the others' steps between the Trainer's, all within one `fit()`."""
@@ -73,6 +77,7 @@ def measure(run: Run, median: int, sigma: float = data.SIGMA) -> list[Row]:
         for turn in race.turns():
             own = next(sources[turn])
             real[turn].append(sum(map(len, own)))
+            computed[turn].append(0)
             if turn == OURS:
                 yield data.padded(own)
                 continue
@@ -99,7 +104,7 @@ def measure(run: Run, median: int, sigma: float = data.SIGMA) -> list[Row]:
             "ms": race.milliseconds(name),
             "median step ÷ ordinary": None if name == GROUPED else race.ratio(name, ORDINARY),
             "all steps ÷ ordinary": per_token(name) / per_token(ORDINARY),
-            "tokens ÷ real": computed[name] / sum(real[name]),
+            "tokens ÷ real": statistics.median(map(operator.truediv, computed[name], real[name])),
         }
         for name in names
     ]
