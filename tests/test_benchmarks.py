@@ -112,6 +112,12 @@ def test_every_loop_on_padded_rows_is_charged_its_tokens(tmp_path):
     assert (tmp_path / "language-quick.png").exists()
 
 
+def test_trimming_computes_fewer_tokens_than_the_padded_batch(tmp_path):
+    pytest.importorskip("transformers")
+    importlib.import_module("benchmarks.language.tokens").main(quick(tmp_path))
+    assert 1 < results_of("language.tokens", tmp_path)["rows"][0]["tokens ÷ real"] < 2.5
+
+
 def test_the_adapter_is_timed_against_the_trainer(tmp_path):
     pytest.importorskip("accelerate")
     assert in_own_process("language.pretrained", tmp_path)["rows"][-1]["steps"] == "4 later"
