@@ -1,6 +1,7 @@
 """Finds out whether a module call treats each row by itself, by running a few whole and halved."""
 
 import contextlib
+import functools
 import gc
 import math
 import weakref
@@ -236,21 +237,21 @@ class _Trial:
         keeps_rows = whole.kept > first.kept >= second.kept > 0
         if keeps_rows or not _are_equal(first.stored, second.stored):
             return None  # The loss would find there what the last chunk has left.
-        noisy: list[_Run] = []
+        results = _results(whole)
+
+        @functools.cache
+        def noisy() -> list[Sketch]:
+            self._before.restore()
+            return _results(self._run(slice(0, items), jitter=True))
 
         def noise(index: int) -> float:
-            if not noisy:
-                self._before.restore()
-                noisy.append(self._run(slice(0, items), jitter=True))
-            return _distance(_results(whole)[index], _results(noisy[0])[index])
+            return _distance(results[index], noisy()[index])
 
         joined = map(_joined, first.leaves, second.leaves, axes)
         parts = _Run(None, list(joined), added([first.gradient, second.gradient]), 0, [])
-        for index, (expected, found) in enumerate(
-            zip(_results(whole), _results(parts), strict=True)
-        ):
+        for index, (expected, found) in enumerate(zip(results, _results(parts), strict=True)):
             size, gap = _distance(expected, {}), _distance(expected, found)
-            agreement = Agreement.of(size, gap, self._dtypes, lambda index=index: noise(index))  # type: ignore[misc]
+            agreement = Agreement.of(size, gap, self._dtypes, functools.partial(noise, index))
             if agreement.differs or (agreement.gap and not agreement.confirms and size < math.inf):
                 self.couples = True
                 return None
