@@ -26,6 +26,8 @@ class StepReport:
         peak_memory: The device's peak in bytes, where it is known.
         outputs: The extra outputs of `compute_loss`, detached and joined in order.
         whole_loss: Whether the loss ran once, on the whole batch, and its module calls were split.
+        losses: Each named loss of the whole batch, detached, if `compute_loss` returns a dict.
+        grad_norm: The gradient's norm before clipping. Only the Trainer sets it.
     """
 
     loss: Tensor
@@ -35,3 +37,5 @@ class StepReport:
     peak_memory: int | None = None
     outputs: Any = field(default=None, repr=False)
     whole_loss: bool = False
+    losses: dict[str, Tensor] = field(default_factory=dict)
+    grad_norm: Tensor | None = None
