@@ -18,10 +18,10 @@ from autoaccum.batch.reader import BatchReader, SplitBatch
 from autoaccum.checks.caveats import Caveats
 from autoaccum.checks.way import KnownLoss, MayBeOneBatch, Way
 from autoaccum.internals.modes import eval_mode, with_gradients
-from autoaccum.loss.default import ComputeLoss, DefaultLoss, choose_loss
 from autoaccum.loss.objective import Objective
 from autoaccum.memory.sizes import Size
 from autoaccum.memory.tracker import uncounted
+from autoaccum.model.default_loss import ComputeLoss, DefaultLoss, choose_loss
 from autoaccum.model.tracked import TrackedModel
 from autoaccum.parallel.detect import strategy_for
 from autoaccum.parallel.strategy import Recalled, Strategy
@@ -47,9 +47,10 @@ class Accumulator:
 
     Args:
         model: Any module, also one wrapped in DDP or sharded with `fully_shard`.
-        compute_loss: `compute_loss(model, batch)` gives a scalar, a `Loss` or a list of `Loss`,
-            alone or as `(loss, extra outputs)`. Without it, an `(inputs, targets)` batch gets
-            `criterion(model(inputs), targets)` and a mapping gets `model(**batch).loss`.
+        compute_loss: `compute_loss(model, batch)` gives a scalar, a dict of named scalars, a
+            `Loss` or a list of `Loss`, alone or as `(loss, extra outputs)`. Without it, an
+            `(inputs, targets)` batch gets `criterion(model(inputs), targets)` and a mapping gets
+            `model(**batch).loss`.
         criterion: The loss for `(inputs, targets)` batches; cross-entropy by default.
         grad_accum: "auto", `Auto(...)`, or a fixed number of micro-batches that is never retried.
         memory_limit: Bytes, a size such as "6GB", or a fraction of the device.
@@ -69,6 +70,7 @@ class Accumulator:
         "If it is only a mean or sum over samples, return `Loss(total, count)` or pass "
         "`reduction=`. If they do not lie along the first dimension, pass `split_batch=`."
     )
+    _ANNOUNCES = True  # The first step that is split.
 
     def __init__(
         self,
@@ -87,6 +89,11 @@ class Accumulator:
     ) -> None:
         self._setting = parse_grad_accum(grad_accum)
         loss = choose_loss(compute_loss, criterion)
+        if scaler is not None and (isinstance(scaler, type) or not hasattr(scaler, "scale")):
+            raise TypeError(
+                f"`scaler` must be a GradScaler, not {scaler!r}. Pass `torch.amp.GradScaler()`, "
+                "or leave it out."
+            )
         self.strategy = strategy = strategy_for(model)
         self._model = TrackedModel(strategy.unwrap(model), batchnorm_group, precision)
         group = None if isinstance(batchnorm_group, str) else batchnorm_group or 1
@@ -247,7 +254,7 @@ class Accumulator:
         )
         outputs = DeviceOutputs(self.budget.memory, planner.offloads_outputs)
         transaction = Transaction(self._model, strategy, outputs, several, way, backward)
-        return Step(transaction, planner, self.reader), way, backward
+        return Step(transaction, planner, self.reader, self._ANNOUNCES), way, backward
 
     def _pass_for_one_batch(self, transaction: Transaction, way: Way, backward: Backward) -> Pass:
         if self._in_stages:

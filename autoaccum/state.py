@@ -27,7 +27,7 @@ def _same(*names: str) -> dict[str, str]:
 _PLANNER = _same("room", "batches", "occupants", "stretch", "may_doubt")
 _POLICY = _same("good", "bad", "wait", "relieved", "best", "savings")
 _COSTS = _same("by_size", "failed_from", "rough", "shares")
-_RULE = _same("reduction", "opened", "constant")
+_RULE = _same("reduction", "opened", "constant", "named")
 _ROLE = _same("kind", "inverted", "offset", "floor", "mask", "untested", "unit")
 _TRIMMING = _same("steps", "allowed", "widest", "refused", "tries")
 _TRUST = _same("doubt", "suspicion", "samples", "rechecks")

@@ -73,6 +73,9 @@ def test_doubles_until_it_fits_and_counts_each_sample_once(caplog, device):
     assert caplog.messages == [
         f"{device.upper()} out of memory: grad_accum {n} -> {2 * n}, retrying the batch"
         for n in (1, 2, 4)
+    ] + [
+        "A batch of 16 runs as 8 micro-batches, because larger ones ran out of memory. "
+        "That takes no extra pass."
     ]
     assert accumulator.backward(numbers(1, 16)).retries == 0
 

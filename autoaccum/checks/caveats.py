@@ -28,6 +28,8 @@ class Caveats:
 
     def may_warn(self, objective: Objective) -> bool:
         """Of a topic that need not be the same on all ranks."""
+        if any(f"name {name}" not in self._warned for name in objective.unfit_names):
+            return True
         return bool(objective.sideways_rows and "outputs" not in self._warned) or (
             "batchnorm" not in self._warned and _has_ungrouped_batchnorm(objective)
         )
@@ -41,6 +43,13 @@ class Caveats:
             # A warning about a reported value must not use up the one about gradients.
             topic = "loss" if objective.trains or "loss" in self._warned else "evaluation"
             yield topic, f"This loss cannot be split exactly: {doubt}. {obstacle}.{declare}"
+        for name in () if ran_whole else sorted(objective.unfit_names):
+            yield (
+                f"name {name}",
+                f"The reported value of {name!r} is only approximate, since it is no mean or sum "
+                "that adds up over micro-batches. The update is not affected. Return it as "
+                "`Loss(total, count)`, or compute it from the extra outputs.",
+            )
         rows = totals.samples / totals.parts
         if rows in objective.sideways_rows and not ran_whole:
             yield (

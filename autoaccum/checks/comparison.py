@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from autoaccum.batch.batch import Batch, MicroBatch
 from autoaccum.batch.containers import tensors_in
-from autoaccum.checks import roles
+from autoaccum.checks import names, roles
 from autoaccum.checks.roles import Figures
 from autoaccum.checks.stand_ins import StandIns
 from autoaccum.checks.watcher import Watcher
@@ -21,7 +21,7 @@ from autoaccum.counts import Number, ratio, times
 from autoaccum.internals import engine
 from autoaccum.internals.deterministic import Deterministic
 from autoaccum.internals.modes import uncompiled
-from autoaccum.loss import graph, terms
+from autoaccum.loss import graph, named, terms
 from autoaccum.loss.labels import READINGS, count_labels
 from autoaccum.loss.objective import Objective
 from autoaccum.loss.sketch import (
@@ -72,6 +72,7 @@ class _Run(NamedTuple):
     loss: Tensor
     watcher: Watcher
     shapes: list[torch.Size]  # Of its extra outputs.
+    named: named.Named
 
     @property
     def samples(self) -> int:
@@ -118,12 +119,13 @@ class Comparison:
         self._leaves: dict[int, tuple[Tensor, int]] = {}  # And the number of runs that they are in.
         readings = [
             *(dataclasses.replace(rule, reduction=None, opened=way) for way in (True, False)),
-            *(Rule(reduction) for reduction in ("sum", "mean")),
+            *(Rule(reduction, named=rule.named) for reduction in ("sum", "mean")),
         ]
         if rule.opened is False:
             readings[:2] = readings[1::-1]
         if rule.reduction in READINGS:
-            readings = [Rule(way) for way in sorted(READINGS, key=rule.reduction.__ne__)]
+            ways = sorted(READINGS, key=rule.reduction.__ne__)
+            readings = [Rule(way, named=rule.named) for way in ways]
         for reading in readings:
             try:
                 # Reading a graph can run a `checkpoint` again, which needs its activations.
@@ -158,6 +160,7 @@ class Comparison:
         self._revive, figures = whole.watcher.has_revived, self._figures(whole, rule)
         rule = dataclasses.replace(rule, constant=(constant := _constant(whole, rule)))
         groups = {key: index % _MOST_PASSES for index, key in enumerate(figures)}
+        by_name = named.whole_values(whole.named, whole.samples, whole.watcher.values)
         expected = self._measure_whole(whole, rule, groups)
         value, watcher, dtypes = whole.loss.item(), whole.watcher, set(whole.watcher.dtypes)
         calls = set(self.stand_ins.calls) if self.stand_ins else set()
@@ -179,6 +182,7 @@ class Comparison:
         earlier = rule
         rule = dataclasses.replace(rule, roles=roles.propose(figures, in_parts, rule.roles))
         totals, found = self._add_up(parts, rule)
+        rule.named, unfit = self._read_names(by_name, parts, found, earlier)
         finding = Finding(rule, seen={key for key in figures if figures[key].is_active})
         finding.is_opaque = totals.is_opaque
         if self.batch.lengths is not None and not all(map(self._can_be_repacked, shapes)):
@@ -216,12 +220,23 @@ class Comparison:
         if math.isfinite(value) and not abs(value - total) <= self._value_noise(scale):
             wrong = "its value in parts does not add up to the whole's"
             finding.doubt = finding.doubt or wrong
+        if not finding.doubt:
+            self.objective.unfit_names |= unfit
         # Stand-ins cannot compare rows of different shapes, as where each part trims its padding.
         return (
             Finding(earlier)
             if finding.doubt and self.stand_ins and self.stand_ins.calls != calls
             else finding
         )
+
+    def _read_names(
+        self, whole: dict[str, Number], runs: list[_Run], found: list[list[Term]], rule: Rule
+    ) -> tuple[dict[str, named.Reading], set[str]]:
+        parts = [
+            names.Part(run.named, own, run.micro_batch, run.watcher.values)
+            for run, own in zip(runs, found, strict=True)
+        ]
+        return names.readings(self.objective, {n: float(v) for n, v in whole.items()}, parts, rule)
 
     def _can_be_repacked(self, shape: torch.Size) -> bool:
         assert self.batch.lengths is not None
@@ -284,14 +299,15 @@ class Comparison:
         self._rng.restore()
         micro_batch = self.objective.model.copy_of(self.batch, slice(cuts[0].start, cuts[-1].stop))
         with self._controlled(cuts, jitter, is_forward=True) as watcher:
-            loss, outputs = self.objective.call(micro_batch)
+            loss, outputs, given = self.objective.call(micro_batch)
         torch.clear_autocast_cache()
         if not isinstance(loss, Tensor):
             raise _Declared
         if self.stand_ins:
             self.stand_ins.require_no_leaks([loss])
         micro_batch.data = None
-        return _Run(cuts, micro_batch, loss, watcher, [t.shape for t in tensors_in(outputs)])
+        shapes = [tensor.shape for tensor in tensors_in(outputs)]
+        return _Run(cuts, micro_batch, loss, watcher, shapes, given)
 
     def _figures(self, run: _Run, rule: Rule) -> dict[Key, Figures]:
         if run.loss.grad_fn is None:

@@ -160,7 +160,9 @@ class Way:
         objective, facts = self.objective, self.known.whole
         if self.runs_whole and not (objective.is_whole or facts.is_announced or self._is_stream):
             facts.is_announced = True
-            logger.info(
+            logger.log(
+                # A training step that is split has said so already.
+                logging.DEBUG if objective.trains and not self._joins else logging.INFO,
                 "The loss now runs once on the whole batch, and only its module calls are split, "
                 "because %s. That %s and keeps their inputs and outputs on the device.",
                 objective.trust.reason,

@@ -16,9 +16,9 @@ from autoaccum.accumulator import Accumulator
 from autoaccum.arguments import is_count
 from autoaccum.batch.batch import count_groups
 from autoaccum.batch.containers import tensors_in
-from autoaccum.loss.default import ComputeLoss
 from autoaccum.memory.sizes import Size, format_size, parse_size
 from autoaccum.memory.tracker import bytes_of
+from autoaccum.model.default_loss import ComputeLoss
 from autoaccum.planning.optimizers import (
     is_known,
     missing_state_bytes,

@@ -16,8 +16,8 @@ from autoaccum.internals import engine
 from autoaccum.internals.deterministic import Deterministic
 from autoaccum.internals.modes import uncompiled, with_gradients
 from autoaccum.loss import terms
-from autoaccum.loss.default import ComputeLoss, choose_loss
 from autoaccum.loss.objective import Objective
+from autoaccum.model.default_loss import ComputeLoss, choose_loss
 from autoaccum.model.tracked import TrackedModel
 from autoaccum.rollback.gradients import Gradients
 
@@ -86,6 +86,10 @@ def verify(
     return result
 
 
+class _Quiet(Accumulator):
+    _ANNOUNCES = False
+
+
 class _Check:
     def __init__(
         self, model: nn.Module, data: Any, loss: Any, parts: int | None, options: dict[str, Any]
@@ -107,7 +111,7 @@ class _Check:
         self._batch = accumulator.reader.read(data)
         units = self._batch.units
         self._parts = (3 if units >= 6 else 2) if parts is None else parts
-        self._accumulator = lambda: Accumulator(model, loss, grad_accum=self._parts, **options)
+        self._accumulator = lambda: _Quiet(model, loss, grad_accum=self._parts, **options)
         self._accumulator()  # Checks `grad_accum`.
         if len(self._batch.cut(self._parts)) < 2:
             raise ValueError(
@@ -155,7 +159,7 @@ class _Check:
     def _cause_in_loss(self) -> str:
         with self._untouched(), self._model.tracking():
             before = self._model.snapshot()
-            loss, _ = self._objective.call(self._model.copy_of(self._batch, self._whole))
+            loss = self._objective.call(self._model.copy_of(self._batch, self._whole)).loss
             if before.rng.has_moved():
                 return _UNTESTABLE
         # If only the weights are wrong, some other mix of the parts' gradients gives the whole's.
@@ -175,7 +179,7 @@ class _Check:
     ) -> tuple[Tensor, Tensor]:
         """The loss of some samples and its gradient, by autograd alone."""
         with self._untouched() as gradients, self._model.tracking():
-            returned, _ = self._objective.call(self._model.copy_of(self._batch, rows))
+            returned = self._objective.call(self._model.copy_of(self._batch, rows)).loss
             loss = pick(terms.plain_values(returned))
             for holder in filter(None, (finder, gradients)):
                 holder.adopt(engine.leaves_of(loss))

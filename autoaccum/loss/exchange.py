@@ -2,6 +2,8 @@
 
 import copy
 import zlib
+from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -31,11 +33,12 @@ def _packed(own: Totals) -> Packed | None:
         own.read_from_device()
     if own.rows and (own.offsets or not own.is_proportional()):
         return None
-    figures = [getattr(own, name) for name in _SCALARS]
-    figures += [figure for name in _TABLES for figure in getattr(own, name).values()]
+    everything = own, *own.named.values()
+    figures = [figure for totals in everything for figure in _figures(totals)]
     layout = (
         [None if figure is None else isinstance(figure, Tensor) for figure in figures],
-        [list(getattr(own, name)) for name in _TABLES],
+        [list(getattr(totals, name)) for totals in everything for name in _TABLES],
+        [(label, totals.offsets) for label, totals in own.named.items()],
         [sorted(keys) for keys in (own.penalties, own.divisors, own.graphs, own.signatures)],
         (own.differentiable, own.is_opaque, own.doubt, own.offsets, own.weights, own.covers_all),
     )
@@ -44,6 +47,11 @@ def _packed(own: Totals) -> Packed | None:
         [figure for figure in figures if isinstance(figure, int | float)],
         [figure for figure in figures if isinstance(figure, Tensor)],
     )
+
+
+def _figures(totals: Totals) -> list[Any]:
+    figures = [getattr(totals, name) for name in _SCALARS]
+    return figures + [figure for name in _TABLES for figure in getattr(totals, name).values()]
 
 
 def _unpacked(own: Totals, packs: list[Packed]) -> Totals:
@@ -55,7 +63,11 @@ def _unpacked(own: Totals, packs: list[Packed]) -> Totals:
 
 
 def _filled(like: Totals, packed: Packed) -> Totals:
-    totals, floats, tensors = copy.copy(like), iter(packed.floats), iter(packed.tensors)
+    return _taken(like, iter(packed.floats), iter(packed.tensors))
+
+
+def _taken(like: Totals, floats: Iterator[float], tensors: Iterator[Tensor]) -> Totals:
+    totals = copy.copy(like)
     for name in _SCALARS:
         setattr(totals, name, next(floats))
     totals.samples, totals.parts = int(totals.samples), int(totals.parts)
@@ -67,4 +79,5 @@ def _filled(like: Totals, packed: Packed) -> Totals:
             for key, figure in getattr(like, name).items()
         }
         setattr(totals, name, table)
+    totals.named = {label: _taken(own, floats, tensors) for label, own in like.named.items()}
     return totals

@@ -1,8 +1,8 @@
 """Calls the user's loss on a micro-batch, and remembers what has been learned about it."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +11,23 @@ from autoaccum.batch.batch import MicroBatch
 from autoaccum.batch.containers import detached
 from autoaccum.internals import engine
 from autoaccum.internals.recording import Recorder, graph_without_activations, lacks_activations
-from autoaccum.loss import terms
-from autoaccum.loss.default import ComputeLoss
+from autoaccum.loss import named, terms
+from autoaccum.loss.named import Named
 from autoaccum.loss.terms import Key, Returned, Rule, Term
 from autoaccum.loss.totals import Totals
 from autoaccum.loss.trust import Trust
 from autoaccum.loss.unsplit import Scalars
+from autoaccum.model.default_loss import ComputeLoss
 from autoaccum.model.tracked import TrackedModel
 from autoaccum.planning.plan import Replan
+
+_NO_VALUES: Any = contextlib.nullcontext()
+
+
+class Called(NamedTuple):
+    loss: Returned
+    outputs: Any
+    named: Named
 
 
 class Objective:
@@ -36,6 +45,7 @@ class Objective:
         self.errors: dict[Key, float] = {}  # Of each term, at the latest check.
         self.steps = 0  # That were split.
         self.sideways_rows: set[int] = set()  # Of extra outputs with their samples on another axis.
+        self.unfit_names: set[str] = set()  # Named losses whose parts give no whole.
         self.breaks_in_parts = False  # Whether it has raised on a part of a batch.
         self.counts_first = False  # Whether the last step's terms needed different weights.
         # The loss's, once it has been seen. A rank without data never sees it.
@@ -56,7 +66,7 @@ class Objective:
     def must_run_whole(self) -> bool:
         return self.is_whole or self.trust.doubt is not None
 
-    def call(self, micro_batch: MicroBatch) -> tuple[Returned, Any]:
+    def call(self, micro_batch: MicroBatch) -> Called:
         model, nodes = self.model, engine.nodes_made()
         if model.autocast_dtype is None:
             loss = self.compute_loss(model.module, micro_batch.data)
@@ -66,10 +76,10 @@ class Objective:
         self.graph_size = engine.nodes_made() - nodes
         if type(loss) is Tensor and not loss.ndim:
             self.dtype = loss.dtype
-            return loss, None
-        loss, outputs = terms.unpack(loss)
+            return Called(loss, None, {})
+        loss, outputs, names = named.unpack(loss)
         self.dtype = (loss if isinstance(loss, Tensor) else loss[0].total).dtype
-        return loss, None if outputs is None else detached(outputs)
+        return Called(loss, None if outputs is None else detached(outputs), names)
 
     def explore(self, roots: list[Tensor]) -> list[Tensor]:
         """Notes the latest call's graph and gives its leaves. Walking it takes time, so within one
@@ -81,17 +91,34 @@ class Objective:
         return engine.leaves_in(nodes)
 
     def valued_terms(self, micro_batch: MicroBatch) -> tuple[Returned, list[Term], Any]:
-        """Like `call` and `terms.read`, with each term's own value. That costs time if needed."""
-        recorder = Recorder()
+        """Like `terms`, with each term's own value. That costs time if needed."""
         recording = self._several_terms
-        with recorder if recording else contextlib.nullcontext():
-            loss, outputs = self.call(micro_batch)
-        found = terms.read(loss, micro_batch, self.rule, recorder.values)
+        loss, found, outputs = self.terms(micro_batch, recording)
         several = isinstance(loss, Tensor) and len(found) > 1
         if several and not recording:
             self._several_terms = True
             raise Replan("the loss has several terms")
         return loss, found, outputs
+
+    def terms(self, micro_batch: MicroBatch, recording: bool) -> tuple[Returned, list[Term], Any]:
+        """Calls the loss and reads it. Its named losses go with the first term."""
+        with Recorder() if recording or self._records_names else _NO_VALUES as recorder:
+            called = self.call(micro_batch)
+        values = recorder.values if recorder else {}
+        return called.loss, self._read(called, micro_batch, values), called.outputs
+
+    @property
+    def _records_names(self) -> bool:
+        return named.RECORDED in self.rule.named.values()
+
+    def _read(self, called: Called, batch: MicroBatch, values: Mapping[Any, Any]) -> list[Term]:
+        found = terms.read(called.loss, batch, self.rule, values)
+        if called.named:
+            if named.TRAINED in called.named and not torch.is_grad_enabled():
+                self._needs_graph = True  # What was declared holds for the trained loss alone.
+                raise Replan("the named losses need a graph")
+            named.attach(called.named, found, batch, self.rule, values)
+        return found
 
     def expect_several_terms(self) -> None:
         self._several_terms = True

@@ -26,6 +26,7 @@ from autoaccum.reports import Loss
 
 Key = tuple[str, int]  # A kind of node, and which of that kind it is.
 Returned = Tensor | list[Loss]
+NamedTerms = dict[tuple[str, str | Key], list["Term"]]  # By name and reading. See `named`.
 
 PENALTY: Key = ("penalty", 0)
 WHOLE: Key = ("whole", 0)
@@ -57,6 +58,7 @@ class Term:
     whole_rows: Reduction | None = None  # If the count could be of every element of every sample.
     unsure: Number = 0.0  # Above 0 if the count may be wrong. It can be on the device.
     untested: Number = 0.0  # Above 0 if its mask is empty, which no check could vouch for.
+    named: NamedTerms | None = None  # Of the named losses. The first term carries them.
 
 
 class Role(NamedTuple):
@@ -81,6 +83,7 @@ class Rule:
     opened: bool | None = None  # As for `graph.reductions`.
     roles: dict[Key, Role] = field(default_factory=dict)
     constant: float = 0.0  # The numbers that it adds, as in `1 - similarity.mean()`.
+    named: dict[str, str | Key] = field(default_factory=dict)  # How each named loss is read.
 
     def counts_its_mask(self, key: Key) -> bool:
         """Whether the term is known to count nothing where its mask is empty."""
@@ -105,7 +108,7 @@ def unpack(result: Any) -> tuple[Returned, Any]:
         if isinstance(outputs, Tensor) and outputs.ndim == 0 and outputs.requires_grad:
             raise TypeError(
                 "`compute_loss` returned two losses, but a pair means (loss, extra outputs). "
-                "Add them up, or detach the second."
+                "Add them up, name them in a dict, or detach the second."
             )
     if isinstance(result, Tensor):
         _require_scalar(result, "The loss")
@@ -114,8 +117,8 @@ def unpack(result: Any) -> tuple[Returned, Any]:
     if not losses or not all(isinstance(loss, Loss) for loss in losses):
         raise TypeError(
             f"`compute_loss` returned {type(result).__name__}. It must return a scalar tensor, a "
-            "`Loss` or a list of `Loss`, alone or as `(loss, extra outputs)`. A weight penalty in "
-            "such a list is `Loss(penalty, 1)`."
+            "dict of scalars, a `Loss` or a list of `Loss`, alone or as `(loss, extra outputs)`. "
+            "A weight penalty in such a list is `Loss(penalty, 1)`."
         )
     for loss in losses:
         _require_scalar(loss.total, "`Loss.total`")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autoaccum.counts import Number, as_floats, at_least, is_zero, ratio, times, where
 from autoaccum.loss.graph import follows_a_selection
-from autoaccum.loss.terms import Key, Rule, Term
+from autoaccum.loss.terms import Key, NamedTerms, Rule, Term
 
 
 @dataclass
@@ -37,6 +37,7 @@ class Totals:
     # The part of each count that came with an empty mask, before a check knew what it counts.
     idle: dict[Key, Number] = field(default_factory=dict)
     readings: set[tuple[str | None, bool]] = field(default_factory=set)  # Of a stream's batches.
+    named: dict[tuple[str, str | Key], "Totals"] = field(default_factory=dict)  # See `NamedTerms`.
 
     def add(self, terms: list[Term], samples: int) -> None:
         self.samples += samples
@@ -68,6 +69,14 @@ class Totals:
                 self.idle[term.key] = self.idle.get(term.key, 0.0) + times(term.untested, count)
             if term.weight is not None:
                 self._expect_weight(term.key, term.weight)
+            if term.named:
+                self.add_named(term.named, samples)
+
+    def add_named(self, named: NamedTerms, samples: int) -> None:
+        for label, terms in named.items():
+            own = self.named.setdefault(label, Totals())
+            own.add(terms, samples)
+            own.rows.clear()
 
     def absorb(self, other: "Totals") -> None:
         self.samples += other.samples
@@ -98,6 +107,8 @@ class Totals:
             self.lengths[key] = self.lengths.get(key, 0) + length
         for key, weight in other.weights.items():
             self._expect_weight(key, weight)
+        for label, totals in other.named.items():
+            self.named.setdefault(label, Totals()).absorb(totals)
 
     def note_reading(self, rule: Rule) -> None:
         if not all(map(is_zero, self.sums.values())):
@@ -113,6 +124,8 @@ class Totals:
         """Turns every figure into a float. The host waits for the device here."""
         tables: list[dict] = [vars(self), self.sums, self.counts, self.weights, self.idle]
         tables += self.rows
+        for own in self.named.values():
+            tables += [own.sums, own.counts]
         places = [
             (t, key) for t in tables for key, figure in t.items() if isinstance(figure, Tensor)
         ]
@@ -136,6 +149,18 @@ class Totals:
         if self.constant:
             shares.append(self.constant / self.samples)
         return sum(shares[1:], shares[0]) if shares else 0.0
+
+    def losses(self) -> dict[str, Number]:
+        """Of each name. Batches between which a check has changed its reading go by samples."""
+        found: dict[str, tuple[Number, int]] = {}
+        for (name, _), own in self.named.items():
+            value, samples = own.loss(), own.samples
+            if name in found:
+                earlier, before = found[name]
+                samples += before
+                value = (earlier * before + value * own.samples) / max(samples, 1)
+            found[name] = value, samples
+        return {name: value for name, (value, _) in found.items()}
 
     def is_proportional(self) -> bool:
         """Whether one weight per micro-batch is right for all of the terms."""

@@ -45,6 +45,11 @@ class Strategy:
     notices: Callable[[], tuple[int, int]] | None = None  # Numbers that travel with every vote.
     is_settled = False  # Whether the step has had its last vote, so that it cannot be retried.
 
+    @property
+    def where(self) -> str:
+        """For a line in the log."""
+        return f" on rank {self.rank}" if self.size > 1 else ""
+
     # Talking. All ranks must make the same sequence of these calls.
 
     def vote(self, *numbers: int, place: int = 0) -> list[int]:

@@ -51,7 +51,7 @@ class Evaluate:
                 if whole:
                     self._add(whole, totals)
             loss = totals.loss() if whole else None
-            return Result(way.whole.totals(loss, micro_batches.plan, differentiable=False))
+            return Result(way.whole.totals(loss, totals, micro_batches.plan))
         with way.unless_it_breaks(micro_batches.plan):
             for micro_batch in micro_batches:
                 self._add(micro_batch, totals)

@@ -9,7 +9,7 @@ from autoaccum.batch.batch import Batch, MicroBatch
 from autoaccum.batch.outputs import Outputs
 from autoaccum.checks.way import Way
 from autoaccum.counts import Number, ratio, times
-from autoaccum.loss import terms
+from autoaccum.loss import named, terms
 from autoaccum.loss.terms import Key, Returned, Term
 from autoaccum.loss.totals import Totals
 from autoaccum.loss.unsplit import GuardedLoss
@@ -55,8 +55,11 @@ class Train:
     def _unsplit(self, batch: MicroBatch, weight: float = 1.0) -> Result:
         objective, backward, totals = self._objective, self._backward, Totals()
         with objective.scalars.recording() as values:
-            loss, outputs = objective.call(batch)
+            loss, outputs, names = objective.call(batch)
         roots, samples = backward.explore(loss), batch.samples
+        if names:  # Their graphs may hold activations that backward would not free.
+            totals.add_named(named.as_whole(names, samples, values), samples)
+            del names
         if self._way.runs_whole:
             whole = self._way.whole
             whole.require_no_leaks(loss)
@@ -83,7 +86,7 @@ class Train:
                 own = self._unsplit(batch, whole.weight)
         if batch:
             loss = own.totals.loss() if own.loss is None else own.loss
-        return Result(whole.totals(loss, micro_batches.plan, own.totals.differentiable))
+        return Result(whole.totals(loss, own.totals, micro_batches.plan))
 
     def _one_pass(self, micro_batches: MicroBatches, was_counted: bool) -> Result:
         """Right if one weight for each micro-batch suits all of its terms."""
@@ -158,8 +161,8 @@ class Train:
         self._backward.run_terms(found, lambda key: ratio(weight, totals.divisor(key)))
 
     def _forward(self, micro_batch: MicroBatch) -> tuple[Returned, list[Tensor], list[Term]]:
-        loss, outputs = self._objective.call(micro_batch)
+        loss, found, outputs = self._objective.terms(micro_batch, recording=False)
         roots = self._backward.explore(loss)
         if outputs is not None and micro_batch.real:
             self._outputs.add(outputs, micro_batch.samples)
-        return loss, roots, terms.read(loss, micro_batch, self._objective.rule, {})
+        return loss, roots, found

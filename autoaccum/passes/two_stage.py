@@ -12,7 +12,7 @@ from autoaccum.batch.containers import detached, joined, map_tensors, moved, on_
 from autoaccum.batch.outputs import Outputs
 from autoaccum.counts import as_number
 from autoaccum.internals import engine
-from autoaccum.loss import terms
+from autoaccum.loss import named, terms
 from autoaccum.loss.objective import Objective
 from autoaccum.loss.totals import Totals
 from autoaccum.model.micro_batches import MicroBatches
@@ -86,13 +86,14 @@ class _Stages:
         self._model.running = samples = sum(sizes)
         with self._model.autocast():
             returned = self._stages.loss(self._model.module, joined(encoded, None))
-            loss, outputs = terms.unpack(returned)
+            loss, outputs, names = named.unpack(returned)
         if not isinstance(loss, Tensor):
             raise TypeError("`TwoStage.loss` sees the whole batch: return a tensor, not a `Loss`.")
         self._objective.dtype, totals = loss.dtype, Totals()
         roots: Any = [(loss, 1.0)] * loss.requires_grad
         term = terms.Term(terms.WHOLE, as_number(loss) * samples, float(samples), roots)
         totals.add([term], samples)
+        totals.add_named(named.as_whole(names, samples, {}, averaged=True), samples)
         totals.parts = len(parts)
         return loss, Result(totals, is_joined=True, outputs=detached(outputs))
 

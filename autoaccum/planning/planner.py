@@ -82,6 +82,7 @@ class Planner:
         self.offloads_outputs = False  # Whether the extra outputs have crowded the device.
         self.dense_gradients: list[int] = []  # The ids of the parameters that last had one.
         self.left_alone: set[type] = set()  # Kinds of head or block that allow no saving.
+        self.announced: set[object] = set()  # What the user has been told about the split.
         self.changes_batch: bool | None = None  # Whether the work ever has, in place.
         self._memory, self._unit = budget.memory, unit
         self._spare = -_READ_EVERY, 0.0  # When the room for prefetching was read, and what it was.

@@ -56,7 +56,10 @@ class Ladder:
     def first(self) -> int:
         """For a batch that the probe does not expect to fit as it is."""
         if level := self.cheapest(above=0):
-            logger.info("Probe: the batch is not cut and does not fit, so %s", self.at(level))
+            loudness = logging.INFO if Ladder in self._planner.announced else logging.WARNING
+            self._planner.announced.add(Ladder)
+            text = "Probe: the batch is not cut and does not fit, so %s"
+            logger.log(loudness, text, self.at(level))
         return level or 0
 
     def applied(self, level: int, weighting: Weighting) -> contextlib.AbstractContextManager[Any]:

@@ -11,6 +11,8 @@ from torch import Tensor
 from autoaccum.batch.batch import Batch
 from autoaccum.batch.padding import has_mask
 from autoaccum.batch.reader import BatchReader
+from autoaccum.counts import Number
+from autoaccum.loss.named import TRAINED
 from autoaccum.memory.oom import outlasting_oom, recognise
 from autoaccum.parallel.strategy import Failure
 from autoaccum.planning.plan import Plan, Replan, Weighting
@@ -19,6 +21,7 @@ from autoaccum.planning.policy import Split
 from autoaccum.reports import StepReport
 from autoaccum.rollback.snapshot import Snapshot
 from autoaccum.step.ladder import Ladder
+from autoaccum.step.notice import announce
 from autoaccum.step.probing import probe
 from autoaccum.step.search import Search
 from autoaccum.step.transaction import Pass, Result, Transaction
@@ -30,7 +33,14 @@ _NOTHING = contextlib.nullcontext()
 class Step:
     """One call. Inside `with transaction`: `run` each batch of `reading`, and then `finish`."""
 
-    def __init__(self, transaction: Transaction, planner: Planner, reader: BatchReader) -> None:
+    def __init__(
+        self,
+        transaction: Transaction,
+        planner: Planner,
+        reader: BatchReader,
+        announces: bool = False,
+    ) -> None:
+        self._announces = announces  # A first split.
         self.transaction, self.planner, self.reader = transaction, planner, reader
         self._model, self._strategy = transaction.model, transaction.strategy
         self._most_parts = self._retries = 0
@@ -91,7 +101,7 @@ class Step:
                     )
                 strategy.reduce(list(backward.gradients.leaves.values()))
             self._model.buffer_changes.warn_of_losses()
-            loss = outlasting_oom(partial(self._loss, way.objective.dtype))
+            loss, losses = outlasting_oom(partial(self._losses, way.objective.dtype))
             way.tell_user(totals)
             outputs = transaction.result.outputs
             if backward:
@@ -101,7 +111,7 @@ class Step:
                 strategy.confirm()  # Clipping may communicate, so no rank may go on alone.
                 backward.gradients.commit()
         effort = self._most_parts, self._retries, self._peak
-        return StepReport(loss, totals.samples, *effort, outputs, way.runs_whole)
+        return StepReport(loss, totals.samples, *effort, outputs, way.runs_whole, losses)
 
     def _first_split(
         self, work: Pass, batch: Batch | None, before: Snapshot, ladder: Ladder
@@ -187,10 +197,18 @@ class Step:
         self._peak = max(filter(None, (peak, self._peak)), default=None)
         self._most_parts = max(self._most_parts, plan.parts)
         self._retries += retries
+        if len(plan.rows) > 1 and batch and self._announces and (way := self.transaction.way):
+            announce(self.planner, way.objective, batch, plan, bool(failed), self._strategy.where)
 
-    def _loss(self, dtype: torch.dtype) -> Tensor:
-        own = self.transaction.result.loss
-        loss = self.transaction.totals.loss() if own is None else own
+    def _losses(self, dtype: torch.dtype) -> tuple[Tensor, dict[str, Tensor]]:
+        own, totals = self.transaction.result.loss, self.transaction.totals
+        loss = self._reported(totals.loss() if own is None else own, dtype)
+        if not totals.named:
+            return loss, {}
+        pairs = totals.losses().items()
+        return loss, {n: loss if n == TRAINED else self._reported(v, dtype) for n, v in pairs}
+
+    def _reported(self, loss: Number, dtype: torch.dtype) -> Tensor:
         # Not bf16, which would hide slow progress.
         dtype = torch.float64 if dtype is torch.float64 else torch.float32
         if isinstance(loss, Tensor):

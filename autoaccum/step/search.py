@@ -71,7 +71,7 @@ class Search:
         return f"{self._planner.name} {parts}" + f", and then {saving}" * bool(saving)
 
     def _log(self, change: str) -> None:
-        where = f" on rank {self._strategy.rank}" if self._strategy.size > 1 else ""
+        where = self._strategy.where
         logger.warning(
             "%s out of memory%s: %s, retrying the batch", self._memory.name, where, change
         )

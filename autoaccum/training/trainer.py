@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from autoaccum.accumulator import Accumulator
 from autoaccum.arguments import as_list
-from autoaccum.loss.default import ComputeLoss
+from autoaccum.model.default_loss import ComputeLoss
 from autoaccum.planning.setting import Auto
 from autoaccum.training import arguments, launch
 from autoaccum.training.checkpoint.checkpoints import Checkpoints

@@ -27,6 +27,7 @@ from autoaccum.loss.sketch import (
     squared_distance,
 )
 from autoaccum.loss.terms import Term
+from autoaccum.loss.totals import Totals
 from autoaccum.memory.oom import recognise, release_frames
 from autoaccum.planning.plan import Replan
 from autoaccum.rollback.snapshot import Snapshot
@@ -46,6 +47,7 @@ class _Run(NamedTuple):
     gradient: Sketch
     outputs: Any
     dtypes: set[torch.dtype]
+    named: dict[str, float]
 
 
 @dataclass
@@ -108,7 +110,8 @@ class Trial:
             key: (total + second.figures[key][0], max(count + second.figures[key][1], -1.0))
             for key, (total, count) in first.figures.items()
         }
-        both = first._replace(figures=figures, gradient=added([first.gradient, second.gradient]))
+        gradient = added([first.gradient, second.gradient])
+        both = first._replace(figures=figures, gradient=gradient, named={})
         rows = sorted([short, *others])
         return self._agree(rows, self._run(rows), both)
 
@@ -129,7 +132,10 @@ class Trial:
         figures = {
             t.key: (float(t.total), -1.0 if t.count is None else float(t.count)) for t in found
         }
-        return _Run(figures, gradient, on_host(outputs), recorder.dtypes)
+        totals = Totals()
+        totals.add_named(found[0].named or {}, micro_batch.samples)
+        named = {name: float(value) for name, value in totals.losses().items()}
+        return _Run(figures, gradient, on_host(outputs), recorder.dtypes, named)
 
     def _agree(self, rows: list[int], padded: _Run, trimmed: _Run) -> bool:
         """False if these rows show nothing."""
@@ -145,6 +151,9 @@ class Trial:
                 raise Differs("the loss counts padded positions")
             if not abs(total - other) <= tolerance * (abs(total) + 1e-2 * abs(count)):
                 raise Differs("that changes the loss")
+        for name, value in trimmed.named.items():
+            if abs(value - padded.named.get(name, math.inf)) > tolerance * (abs(value) + 1e-2):
+                raise Differs(f"that changes {name!r}")
         if self.objective.trains:
             size, gap = (_distance(padded.gradient, other) for other in ({}, trimmed.gradient))
             agreement = Agreement.of(

@@ -17,6 +17,7 @@ from autoaccum.counts import Number, as_number
 from autoaccum.errors import BatchDoesNotFitError
 from autoaccum.layers.recompute import repeated_blocks
 from autoaccum.layers.savings import ALL_BLOCKS
+from autoaccum.loss import named
 from autoaccum.loss.objective import Objective
 from autoaccum.loss.terms import WHOLE, Returned, Term
 from autoaccum.loss.totals import Totals
@@ -127,13 +128,15 @@ class WholeLoss:
             [loss] if isinstance(loss, Tensor) else [t.total for t in loss]
         )
 
-    def totals(self, loss: Number | None, plan: Plan, differentiable: bool) -> Totals:
-        """Ends a pass. The loss counts once for each of this rank's samples."""
+    def totals(self, loss: Number | None, own: Totals, plan: Plan) -> Totals:
+        """Ends a pass. The loss, like the names in `own`, counts once for each of its samples."""
         totals, samples = Totals(), self.samples
         if loss is not None:
             self._require_same_on_all_ranks(loss)
             totals.add([Term(WHOLE, as_number(loss) * samples, float(samples), [])], samples)
-            totals.parts, totals.differentiable = plan.parts, differentiable
+            totals.add_named(named.over_samples(own.losses(), samples), samples)
+            totals.parts = plan.parts
+            totals.differentiable = own.differentiable and self._objective.trains
         return totals
 
     def own(self, outputs: Any) -> Any:

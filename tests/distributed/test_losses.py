@@ -84,6 +84,26 @@ def test_each_kind_of_loss_gives_the_joined_gradient(rank, size, kind):
 
 @both_kinds
 @on_ranks(2)
+def test_named_losses_are_those_of_the_joined_batch(rank, size, kind):
+    def named(model, batch):
+        logits, mask = model(batch[0]), batch[1] >= 0
+        entropy = functional.cross_entropy(logits, batch[1])
+        accuracy = (logits.argmax(1) == batch[1]).sum().double() / mask.sum()
+        masked = (logits[:, 0].square() * mask).sum() / mask.sum()
+        return {"loss": entropy, "accuracy": accuracy, "size": logits.mean(), "masked": masked}
+
+    plain, batch = Tagger(blocks=1), text(7)
+    expected = {name: value.item() for name, value in named(plain, batch).items()}
+    accumulator = Accumulator(spread(plain, kind), named, grad_accum=2)
+    for sizes in ([5, 2], [2, 5]):
+        own = share(batch, sizes, rank)
+        for report in accumulator.backward(own), accumulator.evaluate([own]):
+            got = {name: value.item() for name, value in report.losses.items()}
+            assert got == pytest.approx(expected)
+
+
+@both_kinds
+@on_ranks(2)
 def test_a_rank_may_have_nothing_to_count(rank, size, kind):
     plain, batch = Tagger(blocks=1), text(5)
     batch[1][:2] = -100

@@ -101,6 +101,21 @@ def test_a_split_step_never_waits_for_the_card(name):
     assert report.loss.is_cuda
 
 
+@pytest.mark.parametrize("grad_accum", [1, 4])
+def test_named_losses_add_no_wait(grad_accum):
+    def loss(model, batch):
+        own, other = (LOSSES[name](model, batch) for name in ("ignored labels", "masked mean"))
+        return {"loss": own, "detached": own.detach(), "other": other, "number": 0.5}
+
+    batch = {key: value.pin_memory() for key, value in sequences(12).items()}
+    accumulator = Accumulator(mlp().to(CUDA), loss, grad_accum=grad_accum)
+    for _ in range(3):
+        accumulator.backward(batch)
+    with never_waiting():
+        report = accumulator.backward(batch)
+    assert [value.is_cuda for value in report.losses.values()] == [True] * 4
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_the_trainer_learns_under_a_limit(precision):
     model, x = mlp(hidden=4096).float(), torch.randn(4000, 4)

@@ -58,8 +58,9 @@ def test_a_sample_that_does_not_fit_is_recomputed_with_the_same_result(caplog, d
     roomy = Accumulator(twin, toy_loss, grad_accum=2, memory_limit=scaled_limit(16 * MIB))
     peak = max(roomy.backward(batch).peak_memory for _ in range(2))
     assert peak > 2 * scaled(2 * MIB)
-    assert [report.retries for report in reports] == [len(caplog.messages), 0]
-    assert "recomputing" in caplog.messages[1] and "of 9 blocks" in caplog.messages[-1]
+    retries = [message for message in caplog.messages if "retrying" in message]
+    assert [report.retries for report in reports] == [len(retries), 0]
+    assert "recomputing" in retries[1] and "of 9 blocks" in retries[-1]
     assert torch.equal(gradient(model), gradient(twin))
     assert all(map(torch.equal, model.buffers(), twin.buffers()))
     assert torch.rand((), device=device) == next_draw

@@ -222,6 +222,15 @@ def test_nothing_is_trimmed_if_an_output_has_values_in_the_padding(output, caplo
     assert caplog.text.count("Padding is not trimmed, because that changes an output") == 1
 
 
+@pytest.mark.parametrize("reads_padding", [False, True])
+def test_a_named_loss_that_reads_the_padding_keeps_it(reads_padding):
+    def loss(model, batch):
+        other = model(batch).mean() if reads_padding else batch["attention_mask"].sum()
+        return {"loss": next_token(model, batch), "other": other}
+
+    assert (run(loss, text(), reference=next_token)[1] == [(12, WIDTH)]) == reads_padding
+
+
 def test_an_evaluation_that_hands_over_logits_is_not_trimmed_but_others_still_are():
     model, batch, heard = Reader(), text(), []
     accumulator = Accumulator(model, next_token)

@@ -51,11 +51,20 @@ def _as_leaf(tensor: Tensor) -> Tensor:
 
 
 def choose_loss(compute_loss: Any, criterion: Any) -> ComputeLoss:
+    if isinstance(criterion, type) and issubclass(criterion, nn.Module):
+        name = criterion.__name__
+        raise TypeError(f"`criterion` is the class {name}. Pass an instance: `{name}()`.")
+    if criterion is not None and not callable(criterion):
+        raise TypeError(
+            f"`criterion` must be a function of (outputs, targets), not {criterion!r}. Pass one "
+            "such as `nn.CrossEntropyLoss()`."
+        )
     if compute_loss is None:
         return DefaultLoss(criterion)
     if criterion is not None:
         raise ValueError("Give `compute_loss` or `criterion`, not both: call one from the other.")
-    if not callable(compute_loss) or isinstance(compute_loss, nn.modules.loss._Loss):
+    kind = compute_loss if isinstance(compute_loss, type) else type(compute_loss)
+    if not callable(compute_loss) or issubclass(kind, nn.modules.loss._Loss):
         raise TypeError(
             f"`compute_loss` must be a function of (model, batch), not {compute_loss!r}. "
             "Pass a loss of (outputs, targets) as `criterion=`."
