@@ -17,6 +17,7 @@ from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 _NAME = "_compiled_call_impl"
+UNHEARD = "_autoaccum_unheard"  # An attribute of modules whose calls are not to be answered.
 hook_tables = operator.attrgetter(
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
     *("_forward_hooks", "_forward_hooks_with_kwargs"),
@@ -36,7 +37,7 @@ class _Hook:
             listener = thread.listener
             if listener and id(module) not in listener.inside and listener.wants(module):
                 return functools.partial(listener.first_call, module)
-            if interceptors:
+            if interceptors and UNHEARD not in module.__dict__:
                 for interceptor in interceptors[::-1]:
                     if interceptor.is_listening():
                         return functools.partial(interceptor.call, module)

@@ -93,6 +93,42 @@ def with_evaluation(folder, rank):
     assert got.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
 
 
+def with_the_callback(folder, rank):
+    """Only one rank splits, and the reference is one process with both ranks' samples."""
+    from lightning.pytorch.strategies import DDPStrategy
+
+    from tests.integrations.lightning_modules import Busy, Coupled, Tagger, fit, loader, tagged
+
+    class Gathering(Tagger):
+        def training_step(self, batch, batch_idx):
+            return self.all_gather(self.entropy(batch)[0], sync_grads=True).mean()
+
+    class GatheringInValidation(Tagger):
+        def validation_step(self, batch, batch_idx):
+            self.log("ranks", float(len(self.all_gather(batch[1]))))
+
+    def on_two_ranks(module, **settings):
+        strategy = DDPStrategy(gradient_as_bucket_view=True)
+        settings |= {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
+        return fit(module, options, [loader(own, 6)] * 2, **settings)
+
+    data, options = tagged(48), {"grad_accum": Auto(max_microbatch_size=2 if rank else None)}
+    own = [field.unflatten(0, (4, 2, 6))[:, rank].flatten(0, 1) for field in data]
+    for kind in Busy, Coupled:
+        plain, settings = Tagger(), {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}
+        plain.entropy = partial(kind.entropy, plain)
+        update, seen = on_two_ranks(module := kind(), **settings)
+        assert relative_error(update, fit(plain, None, [loader(data)], **settings)[0]) <= 1e-9
+        assert module.labels["fit"] == own[1][:, 0].tolist()
+        tokens = (data[1] >= 0).sum()
+        assert module.meters["fit"]["running"].compute() == tokens
+        assert kind is Coupled or seen[-1][1]["fit tokens_epoch"] == tokens
+    with pytest.warns(UserWarning, match="not split, since it talks"):
+        assert on_two_ranks(GatheringInValidation())[1][-1][1]["ranks"] == 2
+    with pytest.raises(ValueError, match="talks to the other ranks"):
+        on_two_ranks(Gathering())
+
+
 if __name__ == "__main__":
     warnings.simplefilter("error", SplitWarning)
     folder, rank = sys.argv[1], accelerate.PartialState(cpu=True).process_index
@@ -100,5 +136,6 @@ if __name__ == "__main__":
         compare(folder, rank)
     everything = with_accelerate, with_transformers, with_lightning
     results = {loop.__name__: run(loop, folder, rank) for loop in everything}
+    with_the_callback(folder, rank)
     torch.save(results, f"{folder}/{rank}.pt")
     dist.destroy_process_group()

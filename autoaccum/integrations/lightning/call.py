@@ -1,0 +1,71 @@
+"""What one call of a step has done beside its loss. It travels among the Accumulator's extra
+outputs, so only the calls that count arrive."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from autoaccum.batch.containers import map_leaves
+from autoaccum.batch.joining import own_rows
+
+_ALIKE = 1e-3  # Of a logged value with its batch's padding and without.
+
+
+class Answer:
+    """In place of a value that a metric gave for a micro-batch, until it gives the batch's."""
+
+    def __init__(self, use: Hashable, place: int) -> None:
+        self.use, self.place = use, place
+
+
+class Call:
+    def __init__(self, samples: int) -> None:
+        self.samples, self.share = samples, 1.0  # The share is of a call for all ranks' samples.
+        self.loss: Tensor | None = None
+        self.result: Any = None
+        self.logs: dict[Hashable, dict[str, Any]] = {}  # The arguments, by module and name.
+        self.uses: dict[Hashable, Any] = {}  # The arguments of each use of a metric, in order.
+        self.lists: dict[int, list[Any]] = {}  # The module's that have grown, by their ids.
+        self.appended: dict[int, list[Any]] = {}
+        # While it runs: what still has a graph, and the metrics' answers by their ids.
+        self.logged_tensors: list[tuple[str, Any]] = []
+        self.answers: dict[int, tuple[Tensor, Answer]] = {}
+
+    def __eq__(self, other: object) -> bool:
+        """Padding is trimmed only where that changes nothing that a call leaves behind."""
+        if not isinstance(other, Call):
+            return False
+        ours, theirs = self._leaves(), other._leaves()
+        return len(ours) == len(theirs) and all(map(_is_alike, ours, theirs))
+
+    def keep_rows(self, rows: slice) -> None:
+        """Of a call on the joined batch, which every rank has made."""
+        self.result = own_rows(self.result, rows, self.samples)
+        self.appended = {k: own_rows(v, rows, self.samples) for k, v in self.appended.items()}
+        self.uses = {k: own_rows(v, rows, self.samples) for k, v in self.uses.items()}
+        self.share = (rows.stop - rows.start) / self.samples
+
+    def _leaves(self) -> list[Any]:
+        values = [log["value"] for log in self.logs.values()]
+        return leaves_of([values, self.result, self.uses, self.appended])
+
+
+def leaves_of(value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, value)
+    return leaves
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float | np.number) or (
+        isinstance(value, Tensor) and not value.ndim
+    )
+
+
+def _is_alike(first: Any, second: Any) -> bool:
+    if is_scalar(first) and is_scalar(second):
+        return math.isclose(first, second, rel_tol=_ALIKE)
+    return first is second or isinstance(first, Answer)
