@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from autoaccum.arguments import is_count
+from autoaccum.arguments import as_python, is_count
 from autoaccum.batch.batch import Batch, Samples
 from autoaccum.batch.flattened import counts_across_rows, documents_in, rows_with_images
 from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows
@@ -18,7 +18,7 @@ class BatchReader:
     def __init__(
         self, split_batch: SplitBatch | None, group: int | None, config: Any = None
     ) -> None:
-        self.group = group  # Samples that stay together; None for all of a batch.
+        self.group: int | None = as_python(group)  # Samples that stay together; None for all.
         self.cuts_documents = True  # Until a check shows that the model reads across them.
         self._layout, self._split_batch, self._config = Layout(), split_batch, config
 
@@ -40,7 +40,7 @@ class BatchReader:
 def _as_the_user_says(layout: Any) -> Samples:
     is_pair = isinstance(layout, tuple) and len(layout) == 2
     if is_pair and callable(layout[1]) and (is_count(layout[0]) or layout[0] == 0):
-        return Samples(layout[0], partial(_take_slice, layout[1]), takes_indices=False)
+        return Samples(int(layout[0]), partial(_take_slice, layout[1]), takes_indices=False)
     raise TypeError(
         "`split_batch(batch)` must return the number of samples and a function that takes a slice "
         "of them, such as `len(y), lambda rows: (x[:, rows], y[rows])`."

@@ -110,7 +110,7 @@ def estimate_memory(
     else:
         memory = parse_size(memory_limit, budget.memory.total())
 
-    samples, room = batch_size or sample.samples, memory - resident - missing
+    samples, room = int(batch_size or sample.samples), memory - resident - missing
     group = min(reader.group or samples, samples)
     units, costs = count_groups(samples, group), measure(batch)
     cost, saving = next(costs)

@@ -2,6 +2,8 @@
 
 import re
 
+from autoaccum.arguments import as_python
+
 Size = int | float | str
 
 _UNITS = {"b": 1} | {
@@ -13,7 +15,7 @@ _UNITS = {"b": 1} | {
 
 def parse_size(size: Size, total: int) -> int:
     """Bytes for a byte count, a text such as "6GB", or a fraction of `total`."""
-    amount = 0.0
+    size, amount = as_python(size), 0.0
     if isinstance(size, str):
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*", size.lower())
         if match and match[2] in _UNITS:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoaccum.arguments import is_count
+from autoaccum.arguments import as_python, is_count
 from autoaccum.batch.batch import Batch, MicroBatch, count_rows
 from autoaccum.batch.layout import Rows
 from autoaccum.batch.padding import Trim
@@ -22,6 +22,7 @@ _NOTHING = contextlib.nullcontext()
 
 class TrackedModel:
     def __init__(self, module: nn.Module, batchnorm_group: Any, precision: str) -> None:
+        batchnorm_group = as_python(batchnorm_group)
         self.keeps_batches_whole = isinstance(batchnorm_group, str) and batchnorm_group == "batch"
         if self.keeps_batches_whole:
             batchnorm_group = None

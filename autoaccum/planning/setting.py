@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from autoaccum.arguments import is_count
+from autoaccum.arguments import as_python, is_count
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Auto:
     trim_padding: bool = True
 
     def __post_init__(self) -> None:
+        vars(self).update({name: as_python(value) for name, value in vars(self).items()})
         if not isinstance(self.trim_padding, bool):
             raise ValueError(
                 f"trim_padding={self.trim_padding!r} is no switch. Give True or False."
@@ -42,7 +43,7 @@ def parse_grad_accum(grad_accum: object) -> Auto | int:
     if isinstance(grad_accum, str) and grad_accum == "auto":
         return Auto()
     if isinstance(grad_accum, Auto) or is_count(grad_accum):
-        return grad_accum
+        return as_python(grad_accum)
     raise ValueError(
         f'grad_accum={grad_accum!r} is not a number of micro-batches. Give "auto", an int of 1 '
         "or more, or Auto(...)."

@@ -17,7 +17,7 @@ class Duration:
     @classmethod
     def parse(cls, value: object, argument: str) -> "Duration":
         if is_count(value):
-            return cls(Fraction(value), True, argument)
+            return cls(Fraction(int(value)), True, argument)
         pattern = r"(\d+(?:\.\d+)?)ep|(\d+)ba"
         match = re.fullmatch(pattern, value.strip()) if isinstance(value, str) else None
         if not match or not (amount := Fraction(match[1] or match[2])):

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from autoaccum.arguments import as_python
 from autoaccum.memory.oom import recognise, release_frames
 from autoaccum.memory.sizes import format_size
 from autoaccum.memory.tracker import bytes_of
@@ -32,6 +33,7 @@ class Update:
             raise ValueError(
                 f'scheduler_interval={scheduler_interval!r} is unknown. Give "step" or "epoch".'
             )
+        clip_grad_norm = as_python(clip_grad_norm)
         if clip_grad_norm is not None and not (
             isinstance(clip_grad_norm, int | float) and clip_grad_norm > 0
         ):

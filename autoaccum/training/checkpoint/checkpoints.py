@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from autoaccum.arguments import is_count
+from autoaccum.arguments import as_python, is_count
 from autoaccum.training.checkpoint import storage
 from autoaccum.training.checkpoint.folder import BEST
 from autoaccum.training.checkpoint.state import load_weights
@@ -39,7 +39,7 @@ class Checkpoints:
         if best is not None:
             Watch(best)
         self.folder = Path(folder).expanduser()
-        self.every, self.keep, self.best = every, keep, best
+        self.every, self.keep, self.best = as_python(every), as_python(keep), best
 
     def load_best(self, model: nn.Module) -> None:
         """Gives `model` the weights that had the best evaluation result."""

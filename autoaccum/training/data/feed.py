@@ -50,7 +50,7 @@ class Feed:
                 '1 or more, or "all".'
             )
         self._loader, self._argument = loader, argument
-        self._per_step = batches_per_step if isinstance(batches_per_step, int) else None
+        self._per_step = None if batches_per_step == "all" else int(batches_per_step)
         self._shares = (
             Shares(loader, strategy, accumulator.reader, share) if strategy.size > 1 else None
         )

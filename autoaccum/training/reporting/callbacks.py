@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from autoaccum.arguments import is_count
+from autoaccum.arguments import as_python, is_count
 from autoaccum.reports import StepReport
 from autoaccum.training.reporting.metrics import Watch
 
@@ -66,6 +66,7 @@ class EarlyStopping(Callback):
     """Ends the run after `patience` evaluations in a row that improve by `min_delta` or less."""
 
     def __init__(self, watch: str = "loss", patience: int = 3, min_delta: float = 0.0) -> None:
+        patience, min_delta = as_python(patience), as_python(min_delta)
         if not is_count(patience) or not isinstance(min_delta, int | float) or min_delta < 0:
             raise ValueError(
                 f"patience={patience!r} must be an int of 1 or more, and min_delta={min_delta!r} "
