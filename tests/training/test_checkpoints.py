@@ -4,10 +4,11 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from autoaccum import Callback, Checkpoints, EarlyStopping
+from autoaccum import Auto, Callback, Checkpoints, EarlyStopping
 from tests.support import mlp, relative_error, weights
 from tests.training import format_fixture
 from tests.training.runs import AtStep, batches_of, noisy_run, outcome, plain_loop, trainer_of
@@ -182,7 +183,12 @@ def test_state_that_needs_pickled_code_is_refused_before_the_first_step(tmp_path
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [({"version": 99}, "Upgrade"), ({"w": 1}, "not an autoaccum checkpoint")],
+    [
+        ({"version": 99}, "Upgrade.*another program"),
+        ({"w": 1}, "not an autoaccum checkpoint"),
+        ({"version": 1, "model": {}}, "not an autoaccum checkpoint.*load them into the model"),
+        ({"version": "2.1.0"}, "not an autoaccum checkpoint"),
+    ],
 )
 def test_a_file_of_another_format_is_named(tmp_path, content, message):
     torch.save(content, tmp_path / "step-00000001.pt")
@@ -292,3 +298,24 @@ def test_another_batch_size_is_refused_in_the_middle_of_an_epoch(tmp_path):
         run([4] * 2, "2ep")
     run([2] * 4, "1ep")
     assert run([4] * 2, "2ep").steps[-1].samples == 4
+
+
+@pytest.mark.parametrize("fixed", [True, False])
+def test_numpy_numbers_are_taken_and_stored_as_pythons(tmp_path, fixed):
+    def run(whole, real):
+        auto = Auto(headroom=real(0.25), max_microbatch_size=whole(4), probe=False)
+        trainer = noisy_run(
+            grad_accum=whole(2) if fixed else auto,
+            memory_limit=whole(2**24),
+            batchnorm_group=whole(2),
+            batches_per_step=whole(2),
+            max_duration=whole(2),
+            eval_interval=whole(1),
+            clip_grad_norm=real(0.5),
+            callbacks=EarlyStopping(patience=whole(3), min_delta=real(0.25)),
+            checkpoints=Checkpoints(tmp_path / whole.__name__, whole(1), whole(1)),
+        )
+        trainer.fit()
+        return repr(outcome(trainer))
+
+    assert run(np.int64, np.float32) == run(int, float)

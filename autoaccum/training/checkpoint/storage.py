@@ -15,12 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from autoaccum.arguments import is_count
 from autoaccum.memory.oom import recognise
 from autoaccum.parallel.strategy import Strategy
 from autoaccum.training.checkpoint import shards
 
 FORMAT_VERSION = 2
 
+_KEYS = {  # Of every version so far.
+    *("shards", "model", "outside_model", "optimizers", "kinds", "schedulers", "scaler"),
+    *("position", "history", "ranks"),
+}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 
 
@@ -97,13 +102,7 @@ def read(path: Path) -> dict[str, Any]:
         if recognise(error):  # The machine's fault, not the file's.
             raise
         raise Damaged(str(error)) from None
-    if not isinstance(state, dict) or not isinstance(state.get("version"), int):
-        raise ValueError(f"{path} is not an autoaccum checkpoint. Use another folder.")
-    if state["version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {state['version']}, but this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade autoaccum."
-        )
+    _require_ours(state, path)
     if state["shards"]:
         state["shards"] = path.with_name(state["shards"])
         if problem := shards.find_damage(state["shards"]):
@@ -114,6 +113,21 @@ def read(path: Path) -> dict[str, Any]:
 def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
     _remove_shards(path)
+
+
+def _require_ours(state: Any, path: Path) -> None:
+    """Other programs write a `version` too."""
+    version = state.get("version") if isinstance(state, dict) else None
+    if is_count(version) and version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}. "
+            "Upgrade autoaccum, or if another program wrote the file, use another folder."
+        )
+    if not is_count(version) or not state.keys() >= _KEYS:
+        raise ValueError(
+            f"{path} is not an autoaccum checkpoint. Use another folder. To start from its "
+            "weights, load them into the model before `fit`."
+        )
 
 
 def _write_through(path: Path, state: dict[str, Any]) -> None:
