@@ -1,10 +1,11 @@
 """The command line: arguments only."""
 
 import argparse
-import math
 from collections.abc import Callable, Sequence
 
 from autoaccum.demo.settings import DIGITS, DIGITS_LIMIT, Settings, settings_for
+
+_LARGEST_FLOAT32 = 3.4e38
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -24,10 +25,15 @@ def _group(text: str) -> int | str:
 
 def _learning_rate(text: str) -> float:
     try:
-        if 0 < float(text) < math.inf:
-            return float(text)
+        rate = float(text)
     except ValueError:
-        pass
+        rate = 0.0
+    if rate > _LARGEST_FLOAT32:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is too large for float32 weights; give a rate such as 0.05"
+        )
+    if rate > 0:
+        return rate
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number, such as 0.05")
 
 

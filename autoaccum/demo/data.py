@@ -74,7 +74,7 @@ def _cifar10(settings: Settings) -> Data:
             parts = [CIFAR10(root, train=train, download=True) for train in (True, False)]
     except (OSError, RuntimeError, HTTPException) as error:
         raise DemoError(
-            f"Could not download CIFAR-10 to {root}: {error}\nCheck the connection, or put "
+            f"Could not download CIFAR-10 to {root}: {error}. Check the connection, or put "
             "cifar-10-python.tar.gz in that folder yourself. `--data digits` needs no download."
         ) from error
     train, test = (

@@ -1,8 +1,8 @@
 """Reads a folder of images with a folder per class, as people have them."""
 
+import heapq
 import os
 import random
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,18 +91,25 @@ def _visible(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(hidden)]
 
 
-def _images_under(folder: Path) -> Iterator[Path]:
-    for path in _visible(folder):
-        if not path.is_dir():
-            if path.suffix.lower() in _EXTENSIONS:
-                yield path
-        elif not folder.resolve().is_relative_to(path.resolve()):  # A link upwards never ends.
-            yield from _images_under(path)
-
-
 def _by_class(folder: Path) -> dict[str, list[Path]]:
-    found = {path.name: list(_images_under(path)) for path in _visible(folder) if path.is_dir()}
-    return {name: paths for name, paths in found.items() if paths}
+    """Each file once, in the class that reaches it through the fewest links."""
+    classes = [path for path in _visible(folder) if path.is_dir()]
+    found: dict[str, list[Path]] = {path.name: [] for path in classes}
+    queue, seen = [(int(path.is_symlink()), path) for path in classes], set()
+    heapq.heapify(queue)
+    while queue:
+        links, path = heapq.heappop(queue)
+        real = Path(os.path.realpath(path))
+        if real in seen:
+            continue
+        if path.is_dir() and not path.parent.resolve().is_relative_to(real):  # No link upwards.
+            seen.add(real)
+            for inner in _visible(path):
+                heapq.heappush(queue, (links + inner.is_symlink(), inner))
+        elif path.suffix.lower() in _EXTENSIONS:
+            seen.add(real)
+            found[path.relative_to(folder).parts[0]].append(path)
+    return {name: sorted(paths) for name, paths in found.items() if paths}
 
 
 def _hold_out(images: dict[str, list[Path]]) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:

@@ -33,7 +33,8 @@ def run(settings: Settings) -> int:
     except (DemoError, OSError, torch.OutOfMemoryError) as error:
         if rank:  # If rank 0 has the same error, it reports it and torchrun ends this process.
             time.sleep(_WAIT_FOR_RANK_0)
-        screen.show_error(f"Error{f' on rank {rank}' if rank else ''}: {error}")
+        cause = screen.one_line(error) if isinstance(error, DemoError) else error
+        screen.show_error(f"Error{f' on rank {rank}' if rank else ''}: {cause}")
         return 1
     return 0
 
@@ -96,7 +97,7 @@ def _describe(settings: Settings, data: Data, trainer: Trainer) -> dict[str, str
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     grouping = "over all of it" if group == "batch" else f"in groups of {group}"
     return {
-        "Data": "\n".join([f"{data.name}: {images}", *data.notes]),
+        "Data": "\n".join(map(screen.one_line, [f"{data.name}: {images}", *data.notes])),
         "Model": f"ResNet-{settings.depth}, {data.classes} classes, {size}x{size} pixels",
         "Batch": f"{settings.batch_size}" + (f", BatchNorm {grouping}" if group else ""),
         "Device": f"{trainer.device}"

@@ -14,9 +14,14 @@ from autoaccum.memory.sizes import format_size
 _NAME_WIDTH = 15
 
 
-def _plain(text: object, style: str = "") -> Text:
-    """File names may hold markup or control characters."""
-    return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in str(text)), style)
+def one_line(text: object) -> str:
+    """For text with file names, which may hold any control character."""
+    return "".join(c if c.isprintable() else "?" for c in str(text))
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """Without markup."""
+    return Text("\n".join(map(one_line, text.split("\n"))), style)
 
 
 class _LogLines(logging.Handler):

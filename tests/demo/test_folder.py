@@ -134,3 +134,19 @@ def test_a_corrupt_file_is_named_before_training(tmp_path, kept):
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(DemoError, match=r"broken\.jpg.*Replace or remove"):
         load_data(Settings(data=str(tmp_path)))
+
+
+def test_class_folders_that_link_to_each_other_give_each_file_once(tmp_path):
+    before = list_folder(write_classes(tmp_path))
+    (tmp_path / "red" / "other").symlink_to(tmp_path / "blue")
+    (tmp_path / "blue" / "other").symlink_to(tmp_path / "red")
+    assert list_folder(tmp_path) == before
+
+
+def test_classes_and_images_may_be_links_to_elsewhere(tmp_path):
+    store, root = write_classes(tmp_path / "store"), tmp_path / "root"
+    (root / "b").mkdir(parents=True)
+    (root / "a").symlink_to(store / "red")
+    (root / "b" / "only.png").symlink_to(store / "blue" / "0.png")
+    listing = list_folder(root)
+    assert sorted(label for _, label in listing.train + listing.test) == [0] * 5 + [1]
