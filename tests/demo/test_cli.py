@@ -130,8 +130,25 @@ def test_a_users_mistake_gets_one_message_and_a_failing_status(capsys, flags, me
     assert error.startswith("Error: ") and error.count("Error: ") == 1 and message in error
 
 
+def test_a_newline_in_a_name_starts_no_line(demo, capsys, tmp_path):
+    write_classes(tmp_path / "train")
+    write_classes(tmp_path / "test", ("green", "red"))
+    (tmp_path / "test" / "green").rename(tmp_path / "test" / "two\nlines")
+    assert "two?lines" in demo(*TINY, "--data", tmp_path)
+    (tmp_path / "train" / "red" / "not\nan image.png").touch()
+    assert main(["demo", *TINY, "--data", str(tmp_path)]) == 1
+    assert capsys.readouterr().err.count("\n") == 1
+
+
 @pytest.mark.parametrize(
-    "flags", [["--batch-size", "0"], ["--learning-rate", "nan"], ["--seed", "9" * 30]], ids=str
+    "flags",
+    [
+        ["--batch-size", "0"],
+        ["--learning-rate", "nan"],
+        ["--learning-rate", "1e39"],
+        ["--seed", "9" * 30],
+    ],
+    ids=str,
 )
 def test_a_number_out_of_range_is_refused_by_its_flag(capsys, flags):
     with pytest.raises(SystemExit, match="2"):
@@ -146,8 +163,6 @@ def start(*arguments):
         text=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        # A suite started in the background inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
