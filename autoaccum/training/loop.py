@@ -33,6 +33,8 @@ class Loop:
 
     def fit(self, trainer: Any, resume: bool) -> None:
         with self._strategy.sharing_errors(), contextlib.ExitStack() as cleanup:
+            if self._saver:
+                cleanup.enter_context(self._saver.claim())
             self._begin(resume)
             cleanup.enter_context(self._interrupts)
             self._strategy.notices = lambda: (self.stopping, self._interrupts.signal)

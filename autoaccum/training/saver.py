@@ -1,5 +1,6 @@
 """Saves a run at the moments that `Checkpoints` asks for, and restores it."""
 
+import contextlib
 import logging
 import math
 from typing import Any
@@ -25,9 +26,13 @@ class Saver:
         self._best_score = math.inf
         self._saved_at = self._moment()
 
+    def claim(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, the folder is this run's alone."""
+        return self._folder.claim()
+
     def begin(self, resume: bool) -> None:
         """Begins the run, from the newest checkpoint if there is one."""
-        self._folder.open(resume)
+        self._folder.require_usable(resume)
         # From its own file, which may be newer than the step that the run goes back to.
         self._best_score = self._score_of(self._folder.read_best() if self.watch else None)
         self._run.begin(self._folder.read_newest())

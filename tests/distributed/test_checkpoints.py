@@ -1,5 +1,6 @@
 """A run on several ranks resumes where it stopped, also on another number of them."""
 
+import contextlib
 import os
 import pickle
 import shutil
@@ -11,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from autoaccum import Checkpoints, Trainer
+from autoaccum.training.checkpoint.lock import locked
 from tests.distributed.processes import on_ranks, run_ranks
 from tests.distributed.support import (
     Tagger,
@@ -157,3 +159,13 @@ def test_a_stored_sharded_checkpoint_still_resumes(tmp_path, version):
     resumed = train(0, 1, tmp_path / "run", "plain", steps=3, callbacks=steps.append)
     assert len(steps) == 1
     assert relative_error(resumed, unbroken(1)) <= 1e-9
+
+
+@on_ranks(2)
+def test_every_rank_of_a_second_run_is_refused(rank, size, tmp_path):
+    with locked(tmp_path) if rank == 1 else contextlib.nullcontext():
+        torch.distributed.barrier()
+        with pytest.raises(Exception, match="in use by a run"):
+            trainer_for(tmp_path, "plain", 1).fit()
+    torch.distributed.barrier()
+    train(rank, size, tmp_path, "plain", 1)

@@ -1,5 +1,6 @@
 """A folder of checkpoints: which to keep, and which to resume from."""
 
+import contextlib
 import re
 import tempfile
 import warnings
@@ -8,6 +9,7 @@ from typing import Any
 
 from autoaccum.parallel.strategy import Strategy
 from autoaccum.training.checkpoint import storage
+from autoaccum.training.checkpoint.lock import locked
 
 BEST = "best.pt"
 
@@ -18,8 +20,8 @@ class Folder:
     def __init__(self, path: Path, keep: int | None, strategy: Strategy) -> None:
         self._path, self._keep, self._strategy = path, keep, strategy
 
-    def open(self, resume: bool) -> None:
-        """Raises now, not after an epoch, if this run cannot or must not write here."""
+    def claim(self) -> contextlib.AbstractContextManager[None]:
+        """Raises now, not after an epoch, if the run cannot write here or another is doing so."""
         try:
             self._path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self._path).close()
@@ -28,6 +30,9 @@ class Folder:
                 f"Cannot write checkpoints in {self._path}: {error.strerror}. Give `Checkpoints` "
                 "a folder that you can write to."
             ) from error
+        return locked(self._path) if self._strategy.rank == 0 else contextlib.nullcontext()
+
+    def require_usable(self, resume: bool) -> None:
         names = tuple(path.name for path in (*self._steps(), *self._path.glob(BEST)))
         if len(set(self._strategy.gather(names))) > 1:
             raise ValueError(f"The ranks see different files in {self._path}. Use a shared folder.")
