@@ -23,6 +23,7 @@ class Saver:
         self.watch = None if checkpoints.best is None else Watch(checkpoints.best)
         self._run = run
         self._folder = Folder(checkpoints.folder, checkpoints.keep, run.strategy)
+        run.feed.bookmark.switch_on()
         self._best_score = math.inf
         self._saved_at = self._moment()
 

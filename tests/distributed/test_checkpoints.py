@@ -169,3 +169,40 @@ def test_every_rank_of_a_second_run_is_refused(rank, size, tmp_path):
             trainer_for(tmp_path, "plain", 1).fit()
     torch.distributed.barrier()
     train(rank, size, tmp_path, "plain", 1)
+
+
+class Counted(TensorDataset):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return super().__getitem__(index)
+
+
+def resume_stateful_loaders(rank, size, folder):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def run(name, steps, shared):
+        model, _ = set_up(dropout=0.3)
+        torch.manual_seed(0 if shared else rank)
+        data = Counted(*text(10 if shared or rank else 4))  # One rank's own data ends early.
+        Trainer(
+            model,
+            StatefulDataLoader(data, 2, shuffle=True),
+            optimizers=adamw(model),
+            max_duration=f"{steps}ba",
+            checkpoints=Checkpoints(folder / f"{name}-{shared}"),
+            device="cpu",
+            progress=False,
+        ).fit(resume=True)
+        return whole(model.parameters()).tolist(), data.reads
+
+    for shared in (True, False):
+        run("broken", 4, shared)
+        assert run("broken", 5, shared)[1] <= 4
+        assert run("broken", 7, shared)[0] == run("unbroken", 7, shared)[0]
+
+
+def test_each_rank_resumes_its_stateful_loader(tmp_path):
+    pytest.importorskip("torchdata")
+    run_ranks(2, resume_stateful_loaders, folder=tmp_path)

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from autoaccum.accumulator import Accumulator
 from autoaccum.arguments import is_count
 from autoaccum.planning.policy import ceil_div
 from autoaccum.rollback.rng import RNGState
+from autoaccum.training.data.bookmark import Bookmark, Place
 from autoaccum.training.data.interrupts import Interrupts
 from autoaccum.training.data.shares import NO_SHARE, Shares, generators_of, samplers_of
 
@@ -58,6 +60,8 @@ class Feed:
         self.epoch_steps: int | None = 1
         if self._per_step:
             self.epoch_steps = None if None in lengths else ceil_div(max(lengths), self._per_step)
+        self.bookmark = Bookmark(loader, strategy.size)
+        self._is_resuming = False
         self._epoch_start: dict[str, Any] | None = None
         self._has_read = False
         self._read_too_far = False
@@ -87,6 +91,7 @@ class Feed:
         # A step over the whole data set is too long to wait for.
         batches = interrupts.watching(self._epoch(epoch, skip), to_the_end=bool(self._per_step))
         while True:
+            self.bookmark.commit()
             first = next(batches, _END)
             if first is _END:
                 yield None
@@ -98,6 +103,7 @@ class Feed:
 
     def take_back(self, epoch: int, epoch_step: int) -> None:
         """Forgets what was read for a step that did not finish."""
+        self.bookmark.take_back()
         if epoch_step:
             self._read_too_far = True
         elif self._epoch_start and self._epoch_start["epoch"] == epoch:
@@ -109,6 +115,8 @@ class Feed:
             "epoch_start": self._epoch_start,
             "now": self._read_state(),
             "read_too_far": self._read_too_far,
+            "place": self.bookmark.state_dict(),
+            "sharing": self._shares and self._shares.is_sharing,
         }
 
     def require_same_epoch(self, state: dict[str, Any]) -> None:
@@ -124,23 +132,28 @@ class Feed:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch_start, self._read_too_far = state["epoch_start"], state["read_too_far"]
         self._restore_state(state["now"])
+        self.bookmark.load_state_dict(state.get("place"))
+        self._is_resuming = True
+        if self._shares:
+            self._shares.is_sharing = state.get("sharing")
 
     def _epoch(self, epoch: int, skip: int) -> Iterator[Any]:
         """Draws the order of an epoch, again if it has begun, and reads past `skip` steps."""
-        for owner in (self._loader, *samplers_of(self._loader)):
-            if hasattr(owner, "set_epoch"):
-                owner.set_epoch(epoch)
-        now, source = self._read_state(), self._shares or self._loader
+        done = skip * (self._per_step or math.inf) if skip else 0
+        place = self._place_in(epoch, done)
+        self._set_epoch(epoch)
+        now = self._read_state()
         start = self._epoch_start = (self._epoch_start if skip else None) or now | {"epoch": epoch}
         try:
             if epoch and not self._has_read and getattr(self._loader, "persistent_workers", False):
-                next(iter(source), None)  # Their start draws a seed, as it did in the first epoch.
+                self._start_workers()
             self._has_read = True
             self._restore_state(start)
-            batches = iter(source)
-            if skip:
-                for _ in itertools.islice(batches, self._per_step and skip * self._per_step):
-                    pass
+            source = self.bookmark.reading(epoch, place)
+            batches = self._shares.of(source, begun=bool(skip)) if self._shares else iter(source)
+            left = done - place.batches if place else done
+            for _ in itertools.islice(batches, None if left == math.inf else int(left)):
+                pass
         finally:
             if skip and self._read_too_far:  # The loader's own generators are right as replayed.
                 RNGState.of(now["random"]).restore()
@@ -148,6 +161,33 @@ class Feed:
                 self._restore_state(now)
         self._read_too_far = False
         yield from batches
+
+    def _place_in(self, epoch: int, batches: float) -> Place | None:
+        """Where the loader can go on from, if its own state has been saved in this epoch."""
+        place = self.bookmark.before(epoch, batches)
+        is_resuming, self._is_resuming = self._is_resuming, False
+        if place is None or not is_resuming:
+            return None
+        self._has_read = True
+        if place.epoch == epoch:
+            return place
+        now = self._read_state()
+        try:
+            self._set_epoch(place.epoch)
+            self.bookmark.finish_epoch(place)
+        finally:
+            self._restore_state(now)
+        return None
+
+    def _set_epoch(self, epoch: int) -> None:
+        for owner in (self._loader, *samplers_of(self._loader)):
+            if hasattr(owner, "set_epoch"):
+                owner.set_epoch(epoch)
+
+    def _start_workers(self) -> None:
+        """Their start draws a seed, as it did in the first epoch."""
+        shares = self._shares
+        next(iter(shares if shares and shares.has_own_loader else self._loader), None)
 
     def _read_state(self) -> dict[str, Any]:
         return {

@@ -83,22 +83,30 @@ class Shares:
         self._by_index = (
             _ByIndex(loader, self, strategy.rank) if share and _is_indexed(loader) else None
         )
+        self.has_own_loader = self._by_index is not None
+        self.is_sharing: bool | None = None  # In the latest pass.
         self._announced = False
 
     def __iter__(self) -> Iterator[Any]:
+        return self.of(self._loader)
+
+    def of(self, source: Iterable[Any], begun: bool = False) -> Iterator[Any]:
+        """`source` reads the loader. In a pass that has `begun`, it may start at any batch."""
         if self._share is False:
             self._announce(False)
-            return iter(self._loader)
+            return iter(source)
         self.rng.state = self._strategy.gather(self.rng.state)[0]
         if self._by_index:
             self._announce(True)
             return self.rng.drawing(self._by_index.batches())
-        batches, share = self.rng.drawing(self._loader), True
+        batches, share = self.rng.drawing(source), True
         if self._share is None:
             # A stream may be readable only once, so this is its real first batch.
             first = list(itertools.islice(batches, 1))
             batches = itertools.chain(first, batches)
             share = _all_equal(self._strategy.gather(_fingerprint(self._loader, first)))
+            if begun and self.is_sharing is not None:
+                share = self.is_sharing
             if not share:
                 with self.rng.in_use():
                     _part_ways(self._strategy.rank)
@@ -116,6 +124,7 @@ class Shares:
         return NO_SHARE if rows is None else batch.take(rows)
 
     def _announce(self, share: bool) -> None:
+        self.is_sharing = share
         if not self._announced:
             self._announced = True
             logger.info(
