@@ -13,6 +13,7 @@ from autoaccum.training.data.feed import Feed
 from autoaccum.training.duration import Duration
 from autoaccum.training.evaluator import Evaluator
 from autoaccum.training.reporting.callbacks import EarlyStopping
+from autoaccum.training.reporting.metrics import Watch
 from autoaccum.training.run import Run
 from autoaccum.training.saver import Saver
 
@@ -72,28 +73,36 @@ def checked_schedulers(schedulers: list[Any], optimizers: list[Optimizer]) -> li
 
 
 def check_rereading(
-    feed: Feed, duration: Duration, eval_feed: Feed | None, eval_every: Duration
+    feed: Feed, duration: Duration, evaluator: Evaluator, eval_every: Duration
 ) -> None:
     if duration.in_epochs and duration.amount > 1:
         feed.require_rereading()
     # An epoch of unknown length counts as one step, which compares with other epochs only.
     comparable = feed.epoch_steps or duration.in_epochs == eval_every.in_epochs
     total, interval = (d.steps(feed.epoch_steps or 1) or 0 for d in (duration, eval_every))
-    if eval_feed and comparable and total > interval:
-        eval_feed.require_rereading()
+    if comparable and total > interval:
+        for eval_feed in evaluator.feeds.values():
+            eval_feed.require_rereading()
 
 
-def check_followers(run: Run, evaluator: Evaluator, saver: Saver | None) -> None:
+def may_name_losses(compute_loss: Any, criterion: Any) -> bool:
+    is_torchs = criterion is None or getattr(criterion, "__module__", "").startswith("torch.nn.")
+    return compute_loss is not None or not is_torchs
+
+
+def checked_watches(
+    run: Run, evaluator: Evaluator, saver: Saver | None, may_be_named: bool
+) -> list[Watch]:
     """Whatever follows an evaluation result must be able to find it."""
-    metrics, evaluates = evaluator.metrics, evaluator.feed is not None
-    if saver and saver.watch:
-        saver.watch.aim(metrics, evaluates, "`Checkpoints(best=...)`")
-    for callback in run.callbacks:
-        if isinstance(callback, EarlyStopping):
-            callback.watch.aim(metrics, evaluates, "EarlyStopping")
+    metrics, prefixes = evaluator.metrics, list(evaluator.feeds)
+    users = [(saver.watch, "`Checkpoints(best=...)`")] if saver and saver.watch else []
+    users += [(c.watch, "EarlyStopping") for c in run.callbacks if isinstance(c, EarlyStopping)]
+    for watch, user in users:
+        watch.aim(metrics, prefixes, may_be_named, user)
     maximising = any(scheduler.mode == "max" for scheduler in run.update.plateaus)
-    if maximising and not (evaluates and metrics.by_name):
+    if maximising and not (prefixes and metrics.by_name):
         raise ValueError(
             'ReduceLROnPlateau(mode="max") follows the first metric. Pass `eval_dataloader=` '
             'and `metrics=`, or use mode="min" to follow the loss.'
         )
+    return [watch for watch, _ in users]

@@ -65,7 +65,7 @@ class Clock:
     def __init__(self, duration: Duration, epoch_steps: int | None) -> None:
         steps = duration.steps(epoch_steps)
         self.total_steps = None if steps is None else math.ceil(steps)
-        self._total_epochs = int(duration.amount) if duration.whole_epochs else 0
+        self.total_epochs = int(duration.amount) if duration.whole_epochs else 0
         self.reset()
 
     def reset(self) -> None:
@@ -75,15 +75,15 @@ class Clock:
         self.finished = False  # Also true after an early stop.
 
     def is_up(self) -> bool:
-        if self._total_epochs:
-            return self.epoch >= self._total_epochs
+        if self.total_epochs:
+            return self.epoch >= self.total_epochs
         return self.step >= (self.total_steps or 0)
 
     def fraction_done(self) -> float | None:
         if self.finished or self.is_up():
             return 1.0
         if not self.total_steps:
-            return self.epoch / self._total_epochs or None
+            return self.epoch / self.total_epochs or None
         return min(self.step / self.total_steps, 0.999)  # A loader's length is only a promise.
 
     def state_dict(self) -> dict[str, int]:

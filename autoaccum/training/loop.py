@@ -1,15 +1,18 @@
 """What `Trainer.fit` does, from the whole run down to one step."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
 from autoaccum.internals.modes import eval_mode
+from autoaccum.reports import StepReport
 from autoaccum.rollback.rng import RNGState
 from autoaccum.training.data.interrupts import Interrupts, cut_short
 from autoaccum.training.duration import Duration, Interval
 from autoaccum.training.evaluator import Evaluator
 from autoaccum.training.reporting.callbacks import Callback, may_stop_after_step
+from autoaccum.training.reporting.metrics import Watch
 from autoaccum.training.run import Run
 from autoaccum.training.saver import Saver
 
@@ -22,11 +25,13 @@ class Loop:
         eval_every: Duration,
         saver: Saver | None,
         listeners: list[Callback],
+        watches: list[Watch],
     ) -> None:
         self.stopping = False
         self._run, self._clock, self._strategy = run, run.clock, run.strategy
         self._evaluator, self._saver, self._listeners = evaluator, saver, listeners
         self._eval_interval = Interval(eval_every, run.feed.epoch_steps)
+        self._unconfirmed = [watch for watch in watches if watch.presumed_loss is not None]
         self._interrupts = Interrupts()
         self._asks_each_step = True  # Whether to stop, since a callback may have said so.
         self._signal = 0  # As of the latest vote, since all ranks must take the same path.
@@ -114,12 +119,26 @@ class Loop:
         run.update.zero_grad(run.model)
         report = run.accumulator.backward_all(batches)
         with run.accumulator.budget.limited():
-            run.update.apply(run.accumulator.budget)
+            norm = run.update.apply(run.accumulator.budget, self._strategy)
+        if norm is not None:
+            report = dataclasses.replace(report, grad_norm=norm.to(report.loss.dtype))
         run.clock.step += 1
         run.clock.epoch_step += 1
         run.record.add(report)
         for listener in self._listeners:
             listener.on_step(trainer, report)
+        if self._unconfirmed:
+            self._confirm_watches(report)
+
+    def _confirm_watches(self, report: StepReport) -> None:
+        """Raises now, not after an epoch, if what is watched is none of the named losses."""
+        in_doubt = [w for w in self._unconfirmed if w.presumed_loss not in report.losses]
+        # The loss may give a name in eval mode only.
+        if self._strategy.any(in_doubt) and not self._strategy.any(not self._evaluator.can_repeat):
+            results = self._evaluate() or {}
+            for watch in in_doubt:
+                watch.score(results)
+        self._unconfirmed = []
 
     def _end_epoch(self, trainer: Any) -> None:
         run, clock = self._run, self._clock
@@ -131,7 +150,7 @@ class Loop:
         # First, so that the epoch is still open if a signal cuts the evaluation short.
         results = self._evaluate() if self._eval_interval.ends_with_epoch(clock.epoch + 1) else None
         run.update.end_epoch()
-        if run.update.plateaus and self._evaluator.feed is None:
+        if run.update.plateaus and not self._evaluator.feeds:
             run.update.observe({"loss": run.record.mean_loss(clock.epoch_step)})
         clock.epoch += 1
         clock.epoch_step = 0
@@ -142,7 +161,7 @@ class Loop:
             self._saver.save()
 
     def _evaluate(self) -> dict[str, Any] | None:
-        if self._evaluator.feed is None:
+        if not self._evaluator.feeds:
             return None
         self._run.update.zero_grad(self._run.model)  # Leaves it their memory.
         return self._evaluator.evaluate(interrupts=self._interrupts)

@@ -15,11 +15,13 @@ from autoaccum.training import arguments, launch
 from autoaccum.training.checkpoint.checkpoints import Checkpoints
 from autoaccum.training.data.feed import Feed
 from autoaccum.training.duration import Clock, Duration
-from autoaccum.training.evaluator import Evaluator
+from autoaccum.training.evaluator import Evaluator, Loaders
 from autoaccum.training.loop import Loop
-from autoaccum.training.reporting.callbacks import as_callback
+from autoaccum.training.reporting.callbacks import Callback, as_callback, reads_steps
+from autoaccum.training.reporting.divergence import DivergenceAlarm
 from autoaccum.training.reporting.history import History
 from autoaccum.training.reporting.progress import Progress
+from autoaccum.training.reporting.schedules import alarms_for
 from autoaccum.training.run import Run
 from autoaccum.training.saver import Saver
 from autoaccum.training.update import Update
@@ -29,12 +31,14 @@ class Trainer:
     """Trains any module with one optimizer step per batch, whatever the memory.
 
     Args:
+        eval_dataloader: A loader, or a dict of them, which gives results such as "near/loss".
         max_duration: "3ep", "500ba" (optimizer steps), or an int of epochs.
         grad_accum: "auto", `Auto(...)`, or a fixed number of micro-batches per batch.
         device: "auto", "gpu", "cpu", "mps", "cuda:1" or a `torch.device`.
         precision: "fp32", "bf16" or "fp16".
         batches_per_step: How many loader batches make one optimizer step, or "all".
-        scheduler_interval: Whether schedulers advance per "step" or per "epoch".
+        scheduler_interval: Whether schedulers advance per "step" or per "epoch". By default per
+            step, with a warning for one that seems to count epochs.
         eval_interval: A duration such as "1ep", "0.1ep" or "200ba".
         metrics: Names for torchmetrics objects, or for functions of (outputs, targets).
         callbacks: `Callback` objects, or functions of each finished step's StepReport.
@@ -50,7 +54,7 @@ class Trainer:
         train_dataloader: Iterable[Any],
         *,
         optimizers: Optimizer | Iterable[Optimizer],
-        eval_dataloader: Iterable[Any] | None = None,
+        eval_dataloader: Loaders | None = None,
         schedulers: Any = None,
         max_duration: str | int = "1ep",
         compute_loss: ComputeLoss | None = None,
@@ -59,7 +63,7 @@ class Trainer:
         precision: str = "fp32",
         clip_grad_norm: float | None = None,
         batches_per_step: int | str = 1,
-        scheduler_interval: str = "step",
+        scheduler_interval: str | None = None,
         eval_interval: str | int = "1ep",
         metrics: Any = None,
         callbacks: Any = None,
@@ -80,7 +84,7 @@ class Trainer:
         update = Update(
             self.optimizers,
             arguments.checked_schedulers(as_list(schedulers), self.optimizers),
-            scheduler_interval,
+            "step" if scheduler_interval is None else scheduler_interval,
             clip_grad_norm,
             options.get("scaler"),
         )
@@ -103,11 +107,20 @@ class Trainer:
         clock = Clock(duration, feed.epoch_steps)
         run = Run(model, accumulator, update, feed, clock, callbacks)
         saver = None if checkpoints is None else Saver(checkpoints, run)
-        arguments.check_rereading(feed, duration, evaluator.feed, eval_every)
-        arguments.check_followers(run, evaluator, saver)
-        displays = [Progress(clock)] if progress and self.rank == 0 else []
+        arguments.check_rereading(feed, duration, evaluator, eval_every)
+        may_be_named = arguments.may_name_losses(compute_loss, options.get("criterion"))
+        watches = arguments.checked_watches(run, evaluator, saver, may_be_named)
+        listeners: list[Callback] = list(callbacks)
+        if progress and self.rank == 0:
+            listeners.append(Progress(clock))
+        # On all ranks or none, since a sharded gradient's norm takes them all.
+        update.measures = accumulator.strategy.any(any(map(reads_steps, listeners)))
+        if self.rank == 0:
+            listeners.append(DivergenceAlarm(lambda: run.record))
+        if scheduler_interval is None:
+            listeners += alarms_for(update.schedulers, clock, feed.epoch_steps)
         self._run, self._evaluator = run, evaluator
-        self._loop = Loop(run, evaluator, eval_every, saver, [*callbacks, *displays])
+        self._loop = Loop(run, evaluator, eval_every, saver, listeners, watches)
 
     @property
     def step(self) -> int:
@@ -133,8 +146,8 @@ class Trainer:
         """Ends `fit` after the current step, on every rank."""
         self._loop.stopping = True
 
-    def evaluate(self, dataloader: Iterable[Any] | None = None) -> dict[str, Any]:
-        """The loss and the metrics over all of `dataloader`, or else of `eval_dataloader`."""
+    def evaluate(self, dataloader: Loaders | None = None) -> dict[str, Any]:
+        """The losses and the metrics over all of `dataloader`, or else of `eval_dataloader`."""
         return self._evaluator.evaluate(dataloader)
 
     def predict(self, dataloader: Iterable[Any], function: Callable[..., Any] | None = None) -> Any:

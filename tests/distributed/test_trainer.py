@@ -96,6 +96,24 @@ def test_a_wrapped_model_is_clipped_and_stepped_over_several_batches(rank, size,
     assert_same_weights(model, plain_training(plain, DataLoader(data, 12), clip=0.1))
 
 
+@both_kinds
+@on_ranks(2)
+def test_one_rank_alone_can_read_the_whole_gradients_norm(rank, size, kind):
+    for clip in (None, 0.01):
+        plain, batch, norms = Tagger(blocks=1), text(5), []
+        model = spread(plain, kind)
+        cross_entropy(plain, batch).backward()
+        readers = (
+            [] if rank else [lambda report, norms=norms: norms.append(report.grad_norm.item())]
+        )
+        loaders = {"near": [batch], "far": [text(1)]}
+        options = {"callbacks": readers, "clip_grad_norm": clip, "eval_dataloader": loaders}
+        history = trainer_for(model, [batch], **options).fit()
+        expected = whole(p.grad for p in plain.parameters()).norm().item()
+        assert norms == ([] if rank else [pytest.approx(expected, rel=1e-9)])
+        assert list(history.evaluations[1]) == ["near/loss", "far/loss"]
+
+
 @on_ranks(2)
 def test_a_distributed_sampler_makes_the_batch_size_per_rank(rank, size):
     plain, data = Tagger(), TensorDataset(*text(12))

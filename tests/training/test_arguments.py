@@ -1,5 +1,6 @@
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -44,6 +45,14 @@ WRONG = [
     ({"checkpoints": Checkpoints("unused", best="loss")}, "Pass `eval_dataloader=`"),
     ({"eval_dataloader": []}, "`eval_dataloader` has no batches"),
     ({"eval_dataloader": (b for b in DATA), "max_duration": 2}, "`eval_dataloader` is a generator"),
+    ({"eval_dataloader": {}}, "Give each loader a name"),
+    ({"eval_dataloader": {0: DATA}}, "Give each loader a name"),
+    ({"eval_dataloader": {"x": DATA[0][0]}}, "one batch, put it in a list"),
+    ({"eval_dataloader": {"a": DATA, "b": []}}, r"`eval_dataloader\['b'\]` has no batches"),
+    ({"eval_dataloader": {"a": DATA, "b": (b for b in DATA)}, "max_duration": 2}, "a generator"),
+    ({"callbacks": EarlyStopping(), "eval_dataloader": {"a": DATA}}, r"only \['a/loss'\]"),
+    ({"scaler": True}, r"must be a GradScaler.*GradScaler\(\)"),
+    ({"criterion": nn.CrossEntropyLoss}, r"Pass an instance: `CrossEntropyLoss\(\)`"),
     ({"max_durations": 2}, "Trainer has no argument.*Did you mean `max_duration`"),
 ]
 
@@ -77,6 +86,26 @@ def test_a_loader_that_cannot_serve_the_run_is_refused():
     assert_refused("read only once", (batch for batch in DATA), max_duration="2ep")
     assert_refused("no length", Stream(DATA), max_duration="0.5ep")
     assert_refused("no length", Stream(DATA), eval_interval="0.5ep")
+
+
+def test_numpy_numbers_do_what_pythons_do(tmp_path):
+    def trained(count, number):
+        torch.manual_seed(0)
+        counts = ("max_duration", "eval_interval", "grad_accum", "batches_per_step")
+        trainer = trainer_of(
+            mlp(),
+            DATA,
+            eval_dataloader=DATA,
+            clip_grad_norm=number(0.25),
+            memory_limit=count(2**24),
+            batchnorm_group=count(2),
+            callbacks=EarlyStopping(patience=count(2), min_delta=number(0.5)),
+            checkpoints=Checkpoints(tmp_path / count.__name__),
+            **dict.fromkeys(counts, count(2)),
+        )
+        return trainer.fit().evaluations
+
+    assert trained(np.int64, np.float32) == trained(int, float)
 
 
 def test_a_maximising_plateau_scheduler_needs_a_metric():

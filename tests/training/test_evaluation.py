@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from autoaccum import EarlyStopping, SplitWarning
+from autoaccum import Checkpoints, EarlyStopping, SplitWarning
 from tests.support import Toy, cap, classification, cross_entropy, mlp, numbers, toy_loss, weights
 from tests.training.runs import Stream, batches_of, joined, trainer_of
 
@@ -168,3 +168,35 @@ def test_the_loss_of_a_bf16_model_is_not_rounded_to_bf16():
     torch.nn.init.ones_(model.weight)
     results = trainer_of(model, data, compute_loss=lambda m, x: m(x).mean()).evaluate(data)
     assert results["loss"] == pytest.approx(3.0078125 / 3, rel=1e-6)
+
+
+def test_a_dict_of_loaders_gives_each_its_own_results():
+    model, loaders = mlp(), {"near": batches_of(9, 4), "far": batches_of(5)}
+    losses = {name: cross_entropy(model, joined(data)).item() for name, data in loaders.items()}
+    expected = {"near/loss": losses["near"], "near/n": 13, "far/loss": losses["far"], "far/n": 5}
+    cap(model[0], 3)
+    trainer = trainer_of(model, loaders["far"], eval_dataloader=loaders, metrics={"n": Count()})
+    assert trainer.evaluate() == pytest.approx(expected, rel=1e-9)
+    assert list(trainer.evaluate({"other": loaders["far"]})) == ["other/loss", "other/n"]
+    assert list(trainer.evaluate(loaders["far"])) == ["loss", "n"]
+
+
+def test_watchers_follow_their_own_loader_and_a_plateau_scheduler_the_first(tmp_path):
+    model, data = Toy(), [numbers(1, 2)]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    history = trainer_of(
+        model,
+        data,
+        compute_loss=toy_loss,
+        # The weight falls. A loader's name says nothing about which way is better.
+        eval_dataloader={"rising": [-data[0]], "error": data},
+        metrics={"accuracy": lambda outputs, targets: outputs.mean()},
+        optimizers=optimizer,
+        schedulers=torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0),
+        callbacks=EarlyStopping("error/accuracy", patience=2),
+        checkpoints=Checkpoints(tmp_path, best="rising/loss"),
+        max_duration=9,
+    ).fit()
+    assert (len(history.steps), optimizer.param_groups[0]["lr"]) == (3, 0.025)
+    Checkpoints(tmp_path).load_best(model)
+    assert model.w.item() == pytest.approx(0.85)

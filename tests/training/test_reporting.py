@@ -66,7 +66,9 @@ def test_a_terminal_gets_a_live_bar_and_the_users_text_as_it_is(monkeypatch):
     assert "\x1b[2J" not in raw and raw.rindex("\x1b[?25h") > raw.rindex("\x1b[?25l")  # The cursor.
     lines = re.sub(r"\x1b\[[?\d;]*\w", "", raw).splitlines()
     assert f"said {MARKUP}" in lines
-    assert "100%  step 6/6" in lines[-3] and MARKUP in lines[-1]
+    assert (
+        "100%  step 6/6" in lines[-4] and "lr 0.1  grad_norm" in lines[-2] and MARKUP in lines[-1]
+    )
     assert max(map(len, lines)) <= 80
 
 

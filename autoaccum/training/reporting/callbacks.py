@@ -62,6 +62,10 @@ def may_stop_after_step(callback: Callback) -> bool:
     return isinstance(callback, _OnStep) or not is_ours
 
 
+def reads_steps(callback: Callback) -> bool:
+    return getattr(callback.on_step, "__func__", None) is not Callback.on_step
+
+
 class EarlyStopping(Callback):
     """Ends the run after `patience` evaluations in a row that improve by `min_delta` or less."""
 

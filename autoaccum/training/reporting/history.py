@@ -4,9 +4,11 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from autoaccum.memory.tracker import uncounted
 from autoaccum.reports import StepReport
+from autoaccum.training.reporting.plot import plot
 
 _MOST_ON_DEVICE = 64
 
@@ -16,16 +18,14 @@ class Record:
 
     def __init__(self) -> None:
         self.evaluations: dict[int, dict[str, Any]] = {}
-        self._steps: list[StepReport] = []
+        self.fetched: list[StepReport] = []  # The steps that can be read without a wait.
         self._on_device: list[StepReport] = []
 
     def steps(self) -> list[StepReport]:
         self._fetch()
-        return self._steps
+        return self.fetched
 
     def add(self, report: StepReport) -> None:
-        if self._on_device and self._on_device[0].loss.device != report.loss.device:
-            self._fetch()
         if report.outputs is not None:
             report = dataclasses.replace(report, outputs=None)
         # Losses leave the device many at a time, since the host has to wait for each transfer.
@@ -39,33 +39,76 @@ class Record:
 
     def _fetch(self) -> None:
         if reports := self._on_device:
-            with uncounted():
-                losses = torch.stack([report.loss for report in reports]).cpu()
-            self._steps += [
-                dataclasses.replace(report, loss=loss)
-                for report, loss in zip(reports, losses, strict=True)
+            figures = [t for r in reports for t in (r.loss, *r.losses.values(), r.grad_norm)]
+            copies = iter(_on_host(figures))
+            self.fetched += [
+                dataclasses.replace(
+                    report,
+                    loss=next(copies),
+                    losses={name: next(copies) for name in report.losses},
+                    grad_norm=next(copies),
+                )
+                for report in reports
             ]
             self._on_device = []
 
     def state_dict(self) -> dict[str, Any]:
         steps = self.steps()
+        names = dict.fromkeys(name for step in steps for name in step.losses)
         return {
             "losses": torch.stack([step.loss for step in steps]) if steps else torch.empty(0),
             "counts": torch.tensor(
                 [(s.samples, s.grad_accum, s.retries, s.peak_memory or 0) for s in steps]
             ),
             "whole": [index for index, step in enumerate(steps) if step.whole_loss],
+            "named": {name: _packed([step.losses.get(name) for step in steps]) for name in names},
+            "grad_norms": _packed([step.grad_norm for step in steps]),
             "evaluations": self.evaluations,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.evaluations = state["evaluations"]
-        whole = set(state.get("whole", ()))
+        whole, norms = set(state.get("whole", ())), _unpacked(state.get("grad_norms"))
+        named = {name: _unpacked(column) for name, column in state.get("named", {}).items()}
         rows = enumerate(zip(state["losses"], state["counts"].tolist(), strict=True))
-        self._steps = [
-            StepReport(loss, samples, grad_accum, retries, peak or None, whole_loss=index in whole)
+        self.fetched = [
+            StepReport(
+                loss,
+                samples,
+                grad_accum,
+                retries,
+                peak or None,
+                whole_loss=index in whole,
+                losses={name: column[index] for name, column in named.items() if index in column},
+                grad_norm=norms.get(index),
+            )
             for index, (loss, (samples, grad_accum, retries, peak)) in rows
         ]
+
+
+def _on_host(figures: list[Tensor | None]) -> list[Any]:
+    """With one transfer for each device and dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+    for index, figure in enumerate(figures):
+        if figure is not None:
+            groups.setdefault((figure.device, figure.dtype), {})[index] = figure
+    copies: dict[int, Tensor] = {}
+    with uncounted():
+        for group in groups.values():
+            copies.update(zip(group, torch.stack(list(group.values())).cpu(), strict=True))
+    return [copies.get(index) for index in range(len(figures))]
+
+
+def _packed(column: list[Tensor | None]) -> dict[str, Tensor] | None:
+    """A figure that some steps lack."""
+    given = {index: value for index, value in enumerate(column) if value is not None}
+    if not given:
+        return None
+    return {"indices": torch.tensor(list(given)), "values": torch.stack(list(given.values()))}
+
+
+def _unpacked(column: dict[str, Tensor] | None) -> dict[int, Tensor]:
+    return dict(zip(column["indices"].tolist(), column["values"], strict=True)) if column else {}
 
 
 class History:
@@ -86,33 +129,5 @@ class History:
         return f"History({len(self.steps)} steps, {len(self.evaluations)} evaluations)"
 
     def plot(self) -> Any:
-        """A matplotlib figure of the loss, the split and the memory at each step."""
-        try:
-            from matplotlib import pyplot
-            from matplotlib.ticker import MaxNLocator
-        except ImportError:
-            raise ImportError("Plots need matplotlib: `pip install matplotlib`.") from None
-        steps, numbers = self.steps, range(1, len(self.steps) + 1)
-        figure, (loss, split, memory) = pyplot.subplots(
-            1, 3, figsize=(12, 3.2), layout="constrained"
-        )
-        style: dict[str, Any] = {"marker": "." if len(steps) < 50 else None}
-        loss.plot(numbers, [float(step.loss) for step in steps], label="training", **style)
-        if self.evaluations:
-            losses = [results["loss"] for results in self.evaluations.values()]
-            loss.plot(list(self.evaluations), losses, "o", markersize=4, label="evaluation")
-            loss.legend()
-        split.plot(numbers, [step.grad_accum for step in steps], drawstyle="steps-mid", **style)
-        if retried := [(n, s.grad_accum) for n, s in enumerate(steps, start=1) if s.retries]:
-            split.plot(*zip(*retried, strict=True), "rx", label="ran out of memory, retried")
-            split.legend()
-        split.yaxis.set_major_locator(MaxNLocator(integer=True))
-        memory.plot(numbers, [(step.peak_memory or 0) / 2**20 for step in steps], **style)
-        titles = ("Loss", "Micro-batches (grad_accum)", "Peak memory (MiB)")
-        for axes, title in zip((loss, split, memory), titles, strict=True):
-            axes.set(title=title, xlabel="step")
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        for axes in (split, memory):
-            axes.set_ylim(0, axes.get_ylim()[1] * 1.15)
-        pyplot.close(figure)  # Or a notebook would show it twice.
-        return figure
+        """A matplotlib figure of the losses, the split and the memory at each step."""
+        return plot(self.steps, self.evaluations)

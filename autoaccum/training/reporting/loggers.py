@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from autoaccum.reports import StepReport
-from autoaccum.training.reporting.callbacks import Callback
+from autoaccum.training.reporting.figures import Reporter, figures_of, printable
 
 LOG_VERSION = 1
 
 
-class _Logger(Callback):
-    """Notes the learning rate ahead of each step, since by `on_step` a scheduler has moved it."""
-
+class _Logger(Reporter):
     _output: Any
 
     def on_fit_start(self, trainer: Any) -> None:
@@ -24,15 +22,7 @@ class _Logger(Callback):
 
     def on_step(self, trainer: Any, report: StepReport) -> None:
         if trainer.rank == 0:
-            figures = {
-                "loss": float(report.loss),
-                "samples": report.samples,
-                "grad_accum": report.grad_accum,
-                "retries": report.retries,
-                "peak_memory": report.peak_memory,
-                "lr": self._rate,
-            }
-            self._write_step(trainer, figures)
+            self._write_step(trainer, figures_of(report, self._next_rate))
             self._note_rate(trainer)
 
     def on_evaluation(self, trainer: Any, results: dict[str, Any]) -> None:
@@ -40,16 +30,9 @@ class _Logger(Callback):
             self._write_evaluation(trainer, results)
             self._note_rate(trainer)
 
-    def on_epoch_end(self, trainer: Any) -> None:
-        self._note_rate(trainer)
-
     def on_fit_end(self, trainer: Any) -> None:
         if trainer.rank == 0:
             self._output.close()
-
-    def _note_rate(self, trainer: Any) -> None:
-        rate = trainer.optimizers[0].param_groups[0].get("lr")
-        self._rate = None if rate is None else float(rate)
 
     def _open(self, trainer: Any) -> None:
         raise NotImplementedError
@@ -117,6 +100,8 @@ class TensorBoardLogger(_Logger):
 
     def _write_step(self, trainer: Any, figures: dict[str, Any]) -> None:
         self._write("train", figures, trainer.step)
+        named = {name: value for name, value in figures["losses"].items() if name != "loss"}
+        self._write("train/losses", named, trainer.step)
 
     def _write_evaluation(self, trainer: Any, results: dict[str, Any]) -> None:
         self._write("eval", results, trainer.step)
@@ -124,4 +109,4 @@ class TensorBoardLogger(_Logger):
     def _write(self, group: str, figures: dict[str, Any], step: int) -> None:
         for name, value in figures.items():
             if isinstance(value, int | float):
-                self._output.add_scalar(f"{group}/{name}", value, step)
+                self._output.add_scalar(printable(f"{group}/{name}"), value, step)

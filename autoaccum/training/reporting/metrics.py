@@ -13,6 +13,8 @@ from autoaccum.batch.containers import joined, moved, on_host, tensors_in
 from autoaccum.errors import SplitWarning
 from autoaccum.parallel.strategy import Strategy
 
+CLASHING = "losses/"  # Goes before a named loss whose name a metric has too.
+
 _FALLING = {"loss", "error", "err", "perplexity", "ppl", "mse", "rmse", "mae", "nll", "wer", "cer"}
 _RISING = {"accuracy", "acc", "f1", "precision", "recall", "auc", "auroc", "iou", "miou", "bleu"}
 
@@ -35,18 +37,30 @@ class Watch:
         direction, _, name = spec.partition(":")
         self._stated = direction in ("min", "max") and bool(name)
         self.name = name if self._stated else spec
+        self.presumed_loss: str | None = None  # Only running the loss shows whether it has this.
         self._higher_is_better = direction == "max" if self._stated else _higher_is_better(spec)
 
-    def aim(self, metrics: "Metrics", evaluates: bool, user: str) -> None:
+    def aim(self, metrics: "Metrics", prefixes: list[str], may_be_named: bool, user: str) -> None:
         """Learns which way is better. Raises now, not after hours, if there will be no result."""
-        if not evaluates:
+        if not prefixes:
             raise ValueError(f"{user} follows evaluation results. Pass `eval_dataloader=`.")
         names = ["loss", *metrics.by_name]
-        if not any(self.name == name or self.name.startswith(f"{name}/") for name in names):
-            raise ValueError(f"{user} follows {self.name!r}, but evaluation gives only {names}.")
-        higher = getattr(metrics.by_name.get(self.name), "higher_is_better", None)
-        if not self._stated and higher is not None:
-            self._higher_is_better = higher
+        prefix = max(filter(self.name.startswith, prefixes), key=len, default=None)
+        own = self.name.removeprefix(prefix or "")
+        is_known = any(own == name or own.startswith(f"{name}/") for name in names)
+        self.presumed_loss = None if is_known else own
+        higher = getattr(metrics.by_name.get(own), "higher_is_better", None)
+        if not self._stated:
+            self._higher_is_better = _higher_is_better(own) if higher is None else higher
+        given = [f"{start}{name}" for start in prefixes for name in names]
+        missing = f"{user} follows {self.name!r}, but evaluation gives only {given}"
+        if prefix is None or not (is_known or may_be_named):
+            raise ValueError(f"{missing}. Name one of them.")
+        if self._higher_is_better is None and not is_known:
+            raise ValueError(
+                f'{missing} and any named losses. For one of those, write "min:{self.name}" or '
+                f'"max:{self.name}".'
+            )
         if self._higher_is_better is None:
             raise ValueError(
                 f"{user} cannot tell whether {self.name!r} should rise or fall. Write "

@@ -16,7 +16,7 @@ from rich.text import Text
 from autoaccum.memory.sizes import format_size
 from autoaccum.reports import StepReport
 from autoaccum.training.duration import Clock
-from autoaccum.training.reporting.callbacks import Callback
+from autoaccum.training.reporting.figures import Reporter, figures_of, printable
 
 _REDRAW_SECONDS = 0.25
 _LOG_SECONDS = 10.0
@@ -26,8 +26,8 @@ def _hours(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(seconds)))
 
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+def _listed(figures: dict[str, Any]) -> list[str]:
+    return [printable(f"{name} {v:.4g}") for name, v in figures.items() if isinstance(v, float)]
 
 
 class _View(JupyterMixin):
@@ -38,7 +38,7 @@ class _View(JupyterMixin):
         return self._renderable
 
 
-class Progress(Callback):
+class Progress(Reporter):
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
 
@@ -48,6 +48,8 @@ class Progress(Callback):
         self._started, self._first_step = time.monotonic(), self._clock.step
         self._samples = self._retries = 0
         self._report: StepReport | None = None
+        self._history = trainer.history
+        self._note_rate(trainer)
         self._results = ""
         self._due = 0.0
         self._logged = ""
@@ -67,7 +69,8 @@ class Progress(Callback):
             self._live.start(refresh=True)
 
     def on_step(self, trainer: Any, report: StepReport) -> None:
-        self._report = report
+        self._report, self._rate = report, self._next_rate
+        self._note_rate(trainer)
         self._samples += report.samples
         self._retries += report.retries
         # The last step is drawn when the run ends, at 100%.
@@ -75,10 +78,8 @@ class Progress(Callback):
             self._draw()
 
     def on_evaluation(self, trainer: Any, results: dict[str, Any]) -> None:
-        figures = (
-            f"{name} {value:.4g}" for name, value in results.items() if isinstance(value, float)
-        )
-        self._results = _printable(f"evaluation at step {self._clock.step}: {', '.join(figures)}")
+        self._note_rate(trainer)
+        self._results = f"evaluation at step {self._clock.step}: {', '.join(_listed(results))}"
         if self._live or self._notebook:
             self._draw()
         else:
@@ -101,7 +102,7 @@ class Progress(Callback):
             pause = _LOG_SECONDS
             if (where := self._where()) != self._logged:
                 self._logged = where
-                print(*filter(None, (where, self._figures(), self._time())), sep="  ", flush=True)
+                print(*filter(None, (where, *self._figures(), self._time())), sep="  ", flush=True)
         self._due = time.monotonic() + pause
 
     def _view(self) -> _View:
@@ -109,7 +110,7 @@ class Progress(Callback):
         bar = ProgressBar(None if done is None else 1.0, done or 0.0, width=24)
         top = Table.grid(padding=(0, 2))
         top.add_row(bar, Text(self._where(), "bold"), Text(self._time(), "cyan"))
-        lines = (Text(line) for line in (self._figures(), self._results) if line)
+        lines = (Text(line) for line in (*self._figures(), self._results) if line)
         return _View(Group(top, *lines))
 
     def _where(self) -> str:
@@ -126,13 +127,17 @@ class Progress(Callback):
             return f"{_hours(elapsed)} elapsed"
         return f"{_hours(elapsed / steps * self._clock.step * (1 - done) / done)} left"
 
-    def _figures(self) -> str:
+    def _figures(self) -> list[str]:
         if (report := self._report) is None:
-            return ""
+            return []
+        _ = self._history.steps  # Fetched while the host waits anyway, so that a NaN is seen soon.
+        figures = figures_of(report, self._rate)
         retries = f" ({self._retries} retried)" if self._retries else ""
         memory = f"  memory {format_size(report.peak_memory)}" if report.peak_memory else ""
         speed = self._samples / max(time.monotonic() - self._started, 1e-9)
-        return (
-            f"loss {float(report.loss):.4g}  grad_accum {report.grad_accum}{retries}{memory}  "
-            f"{speed:,.{0 if speed >= 100 else 1}f} samples/s"
-        )
+        named = {name: value for name, value in figures["losses"].items() if name != "loss"}
+        return [
+            f"loss {figures['loss']:.4g}  grad_accum {report.grad_accum}{retries}{memory}  "
+            f"{speed:,.{0 if speed >= 100 else 1}f} samples/s",
+            "  ".join(_listed({n: figures[n] for n in ("lr", "grad_norm")}) + _listed(named)),
+        ]
