@@ -1,8 +1,11 @@
 """The manual's code runs, its links lead somewhere, and it teaches every public name."""
 
 import logging
+import os
 import re
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -21,8 +24,20 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+@pytest.fixture
+def offline(tmp_path):
+    """Tracking services send nothing and write only here, whatever the user has set up."""
+    own = {n: v for n, v in os.environ.items() if not n.startswith(("MLFLOW_", "WANDB_"))}
+    own |= {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CACHE", "CONFIG", "DATA")}
+    own |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off"}
+    with mock.patch.dict(os.environ, own | {"MLFLOW_DISABLE_TELEMETRY": "true"}, clear=True):
+        yield
+        if wandb := sys.modules.get("wandb"):
+            wandb.teardown()  # Ends its helper process.
+
+
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs(page, tmp_path, monkeypatch, offline):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     try:
@@ -30,6 +45,9 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
             exec(compile(block, page.name, "exec"), namespace)
     finally:
         logging.getLogger("autoaccum").setLevel(logging.NOTSET)
+    if "wandb" in namespace:  # It has no public reader for an offline run.
+        (written,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+        assert all(name in written.read_bytes() for name in (b"train/size", b"eval/far/loss"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
