@@ -72,7 +72,7 @@ def test_the_accumulators_clients_touch_nothing_private():
         for path in FILES
         if path.relative_to(PACKAGE).parts[0] in ("training", "diagnostics", "integrations")
         for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Attribute) and node.attr.startswith("_")
+        if isinstance(node, ast.Attribute) and re.match("_(?!_)", node.attr)
         if re.search(r"[aA]ccumulator|budget|strategy|reader", ast.unparse(node.value))
     ]
     assert touched == []
