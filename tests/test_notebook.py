@@ -27,6 +27,7 @@ def assert_tells_the_story(notebook, device):
     assert f"on {device}, memory limit" in text
     assert f"The plain loop failed: {device.upper()} out of memory" in text
     assert int(re.search(r"starting at grad_accum (\d+)", text)[1]) > 1
+    assert re.search(r"another job takes.*out of memory: grad_accum.*gives them back", text, re.S)
     (bar,) = (o.data["text/plain"] for o in outputs if "text/html" in o.get("data", {}))
     assert "100%" in bar
     assert sum("image/png" in o.get("data", {}) for o in outputs) == 1
@@ -35,15 +36,15 @@ def assert_tells_the_story(notebook, device):
 
 @pytest.mark.parametrize(
     ("device", "image_size", "limit"),
-    [("cpu", 16, "24MiB"), pytest.param("cuda", 64, "400MiB", marks=pytest.mark.gpu)],
+    [("cpu", 16, "24MiB"), pytest.param("cuda", 40, "200MiB", marks=pytest.mark.gpu)],
 )
 def test_the_notebook_trains_where_its_plain_loop_runs_out_of_memory(
     device, image_size, limit, tmp_path, monkeypatch
 ):
     for part in ("train", "test"):
         write_classes(tmp_path / part, count=128)
-    small = {"DEPTH": 8, "IMAGE_SIZE": image_size, "BATCH_SIZE": 256, "MEMORY_LIMIT": limit}
-    for name, value in (small | {"FOLDER": tmp_path}).items():
+    small = {"DEPTH": 8, "IMAGE_SIZE": image_size, "BATCH_SIZE": 256, "IMAGES": 400, "STEPS": 6}
+    for name, value in (small | {"MEMORY_LIMIT": limit, "FOLDER": tmp_path}).items():
         monkeypatch.setenv(f"CIFAR_{name}", str(value))
     if device == "cpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -51,7 +52,7 @@ def test_the_notebook_trains_where_its_plain_loop_runs_out_of_memory(
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=180)
     assert_tells_the_story(notebook, device)
-    assert "1 optimizer steps over 256 images" in text_of(notebook)
+    assert "6 optimizer steps over 1,536 images" in text_of(notebook)
 
 
 def test_the_saved_outputs_are_of_one_whole_run_and_name_no_paths():
@@ -60,3 +61,11 @@ def test_the_saved_outputs_are_of_one_whole_run_and_name_no_paths():
     assert counts == list(range(1, len(counts) + 1))
     assert_tells_the_story(notebook, "cpu")
     assert not re.search(r"/\w+/", text_of(notebook))
+
+
+def test_the_saved_run_doubles_its_split_grows_back_and_learns():
+    text = text_of(nbformat.read(NOTEBOOK, as_version=4))
+    first, most, last = map(int, re.search(r"at last: (.*)", text)[1].split())
+    assert most == 2 * first == 2 * last
+    accuracies = list(map(int, re.findall(r"\d+", re.search(r"test accuracy: (.*)", text)[1])))
+    assert accuracies[-1] > max(45, accuracies[0] + 15)
