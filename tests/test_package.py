@@ -100,6 +100,7 @@ import logging, sys, torch
 before = set(sys.modules)
 import autoaccum
 heavy = {"torchvision", "sklearn", "matplotlib", "transformers", "torch._dynamo"}
+heavy |= {"torch_geometric", "torchdata"}
 assert not heavy & (set(sys.modules) - before)
 assert not torch.cuda.is_initialized() and not logging.root.handlers
 """

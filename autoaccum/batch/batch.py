@@ -13,14 +13,16 @@ from torch.nn.utils.rnn import PackedSequence
 
 from autoaccum.batch.containers import (
     children,
+    is_ragged,
+    leaves_in,
     moved,
     on_host,
     rebuilt,
     tensor_on,
-    tensors_in,
 )
 from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows, Take, rows_of
 from autoaccum.batch.padding import Trim
+from autoaccum.batch.ragged.graphs import is_graph
 from autoaccum.memory import host
 from autoaccum.memory.tracker import bytes_of
 
@@ -75,6 +77,7 @@ class MicroBatch:
 
 class Batch:
     borrowed = False  # From another rank, only to keep step with it.
+    has_graphs = False
     leaves: tuple[torch.Tensor, ...] = ()  # Inputs that get gradients of their own.
     refusal: str | None = None  # Why it cannot be cut. Harmless while it fits whole.
     labelled: np.ndarray | None = None  # Which labels count, once that has been read.
@@ -87,7 +90,7 @@ class Batch:
         self.data, self.lengths = data, samples.lengths if samples else None
         self.takes_indices = samples is None or samples.takes_indices
         flat = None if samples else layout.flat_fields(data)
-        self.tensors = flat or list(tensors_in(data))
+        self.tensors = flat or self._find_tensors()
         self._is_flat = flat is not None
         try:
             if flat:
@@ -176,6 +179,16 @@ class Batch:
             tensor.detach().copy_(original)
         if not shared_only:
             self._versions = self._read_versions()
+
+    def _find_tensors(self) -> list[torch.Tensor]:
+        tensors = []
+        for leaf in leaves_in(self.data):
+            if isinstance(leaf, torch.Tensor):
+                tensors.append(leaf)
+            else:
+                self.has_graphs |= is_graph(leaf)
+                self.takes_indices &= not is_ragged(leaf)
+        return tensors
 
     def _read_versions(self) -> list[int]:
         return [0 if tensor.is_inference() else tensor._version for tensor in self.tensors]

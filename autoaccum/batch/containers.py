@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from autoaccum.batch.ragged import graphs, sequences
 from autoaccum.errors import SplitWarning
 from autoaccum.memory.tracker import uncounted
 
@@ -80,6 +81,23 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(child)
 
 
+def is_ragged(value: Any) -> bool:
+    return isinstance(value, PackedSequence) or graphs.is_batch(value)
+
+
+def leaves_in(value: Any) -> Iterator[Any]:
+    """Also what graphs and packed sequences hold, after each of them."""
+    if isinstance(value, Tensor) or (items := children(value)) is None:
+        yield value
+        if isinstance(value, PackedSequence):
+            yield value.data
+        elif not isinstance(value, Tensor) and graphs.is_graph(value):
+            yield from leaves_in(graphs.fields(value))
+    else:
+        for _, child in items:
+            yield from leaves_in(child)
+
+
 def tensor_on(tensor: Tensor, device: torch.device, duplicate: bool) -> Tensor:
     copied = duplicate or tensor.is_inference()  # Autograd cannot save an inference tensor.
     if not copied and tensor.device == device:
@@ -95,6 +113,10 @@ def moved(value: Any, device: torch.device, duplicate: bool = False) -> Any:
             return tensor_on(leaf, device, duplicate)
         if isinstance(leaf, np.ndarray):
             return leaf.copy()  # Unlike a tensor, it would not show a change in place.
+        if isinstance(leaf, PackedSequence):
+            return sequences.with_tensors(move, leaf)
+        if graphs.is_graph(leaf):
+            return graphs.with_fields(move, leaf)
         if hasattr(leaf, "to") and not isinstance(leaf, nn.Module):
             return leaf.to(device)
         return leaf
@@ -108,8 +130,16 @@ def detached(value: Any) -> Any:
 
 def on_host(value: Any) -> Any:
     """A copy that holds no memory on the device, and none under a limit on the CPU."""
+
+    def to_host(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().to("cpu", copy=True)
+        if isinstance(leaf, PackedSequence):
+            return sequences.with_tensors(to_host, leaf)
+        return graphs.with_fields(to_host, leaf) if graphs.is_graph(leaf) else leaf
+
     with uncounted():
-        return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+        return map_leaves(to_host, value)
 
 
 def joined(parts: Sequence[Any], sizes: Sequence[int] | None) -> Any:

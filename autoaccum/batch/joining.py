@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from autoaccum.batch.batch import Batch
 from autoaccum.batch.containers import children, is_sequence, map_leaves, on_host, rebuilt
+from autoaccum.batch.ragged import graphs, sequences
 from autoaccum.batch.reader import BatchReader
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import uncounted
@@ -32,7 +34,7 @@ def join_batches(reader: BatchReader, batches: Sequence[Batch]) -> Batch | None:
             parts = [joined.take(slice(*rows)) for rows in bounds if not joined.refusal]
             fits = joined.samples == sum(sizes) and len(parts) == len(batches)
             return joined if fits and all(map(_same, parts, (b.data for b in batches))) else None
-        except (ValueError, RuntimeError, TypeError, IndexError):  # Their shapes or fields differ.
+        except (ValueError, RuntimeError, TypeError, LookupError):  # Their shapes or fields differ.
             return None
 
 
@@ -68,6 +70,10 @@ def _join(values: Sequence[Any], sizes: Sequence[int], is_root: bool = True) -> 
             if isinstance(first, Tensor)
             else np.concatenate(values, axis)
         )
+    if isinstance(first, PackedSequence):
+        return sequences.join(values)
+    if graphs.is_batch(first):
+        return graphs.join(values)
     if children(first) is None:
         return first
     if is_sequence(first) and list(map(len, values)) == list(sizes):
@@ -89,6 +95,10 @@ def _same_leaf(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         alike = (first.shape, first.dtype) == (second.shape, second.dtype)
         return alike and bool(((first == second) | (first.isnan() & second.isnan())).all())
+    if isinstance(first, PackedSequence):
+        return _same(tuple(first), tuple(second))
+    if graphs.is_graph(first) and graphs.is_graph(second):
+        return _same(graphs.fields(first), graphs.fields(second))
     if isinstance(first, np.ndarray):
         return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
     return type(first) is type(second) and bool(first == second)

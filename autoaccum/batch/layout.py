@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from autoaccum.batch.containers import children, is_sequence, path_to, rebuilt
+from autoaccum.batch.containers import children, is_ragged, is_sequence, path_to, rebuilt
+from autoaccum.batch.ragged import graphs, sequences
 
 Rows = slice | list[int]  # Some of a batch's samples.
 Take = Callable[[Rows], Any]
@@ -43,6 +45,8 @@ class _Node:
     nodes: list["_Node"] | None = None
     as_fields: set[int] | None = None  # The sample counts that it allows; None for any.
     as_items: int | None = None
+    take: Callable[[Any], Any] | None = None  # For samples that are not rows. It takes slices.
+    obstacle: str | None = None
 
     @property
     def counts(self) -> set[int] | None:
@@ -154,6 +158,8 @@ class Layout:
             return _Node(value, path, as_fields={len(value)})
         if _is_whole(value):
             return _Node(value, path)
+        if is_ragged(value):
+            return _parse_ragged(value, path)
         if (items := children(value)) is None:
             return _Node(value, path, as_fields=set())
         if is_sequence(value) and value and all(map(_is_whole, value)):
@@ -185,7 +191,8 @@ class Layout:
 
     def _disagreement(self, node: _Node) -> str:
         if node.nodes is None:
-            return f"`{node.path}` is a {type(node.value).__name__}, whose layout is unknown"
+            kind = type(node.value).__name__
+            return node.obstacle or f"`{node.path}` is a {kind}, whose layout is unknown"
         sized = [child for child in node.nodes if child.counts is not None]
         first, agreed = sized[0], sized[0].counts or set()
         for child in sized:
@@ -202,7 +209,7 @@ class Layout:
         if node.counts is None:
             return lambda rows: value
         if node.nodes is None:
-            return lambda rows: rows_of(value, rows)
+            return node.take or (lambda rows: rows_of(value, rows))
         if is_sequence(value) and self._by_item(node, samples, itemwise):
             return lambda rows: type(value)(_items(value, rows))
         takers = [self._taker(child, samples, itemwise) for child in node.nodes]
@@ -218,6 +225,15 @@ class Layout:
         if itemwise or samples == 1 or _stacks(node.value):
             return itemwise or samples == 1
         raise AmbiguousBatch(_two_readings(node))
+
+
+def _parse_ragged(value: Any, path: str) -> _Node:
+    if isinstance(value, PackedSequence):
+        return _Node(value, path, None, {int(value.batch_sizes[0])}, take=sequences.cutter(value))
+    try:
+        return _Node(value, path, None, {value.num_graphs}, take=graphs.cutter(value, path))
+    except graphs.Uncuttable as error:
+        return _Node(value, path, None, set(), obstacle=str(error))
 
 
 def rows_of(array: Any, rows: Rows) -> Any:
@@ -240,7 +256,8 @@ def _with_encodings(part: Any, rows: Rows) -> Any:
 def _extent(node: _Node) -> str:
     if node.as_items is not None:
         return f"{node.as_items} items"
-    return " or ".join(map(str, sorted(node.counts or ()))) + " rows"
+    unit = "samples" if node.take else "rows"
+    return f"{' or '.join(map(str, sorted(node.counts or ())))} {unit}"
 
 
 def _two_readings(node: _Node) -> str:

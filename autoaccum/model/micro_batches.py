@@ -36,6 +36,7 @@ class MicroBatches:
         if batch is None:
             return
         model.external.in_loss = True
+        model.has_graphs |= batch.has_graphs
         early = prefetched(batch, cuts, model.device) if prefetch else None
         for rows, trim in itertools.zip_longest(cuts, self.plan.trims):
             for callback in self.before_each:

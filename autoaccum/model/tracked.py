@@ -35,6 +35,7 @@ class TrackedModel:
             raise ValueError(f'precision={precision!r} is unknown. Give "fp32", "bf16" or "fp16".')
         self.module = module  # What `compute_loss` is given.
         self.running = 0  # The samples in the latest micro-batch.
+        self.has_graphs = False  # Whether any batch has held some.
         self.batchnorm = batchnorm_group and GroupedBatchNorm(batchnorm_group, lambda: self.running)
         self.autocast_dtype = _PRECISIONS[precision]
         self.buffer_changes = Changes()
@@ -81,6 +82,7 @@ class TrackedModel:
     def copy_of(self, batch: Batch, rows: Rows, trim: Trim | None = None) -> MicroBatch:
         """Some samples to run next, in a pass that will be rolled back."""
         self.running, self.external.in_loss = count_rows(rows), True
+        self.has_graphs |= batch.has_graphs
         # On the CPU a real micro-batch is a view, which costs nothing.
         with uncounted() if self.device.type == "cpu" else _NOTHING:
             return MicroBatch(

@@ -21,6 +21,7 @@ from autoaccum.internals.modes import uncompiled
 from autoaccum.rollback.snapshot import modules_of
 
 _PLAIN = (type(None), str, bytes, numbers.Number, enum.Enum, torch.dtype, torch.device, torch.Size)
+_INDEX_TYPES = (torch.int64, torch.int32)
 _UNCHANGING = (Tensor, np.ndarray, nn.Module, type, slice, types.FunctionType, types.MethodType)
 
 
@@ -74,7 +75,7 @@ class BoundsChecked(TorchFunctionMode):
             index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
         elif name.startswith(("index_select", "index_add", "gather", "scatter")) and args[2:]:
             index = args[2] if isinstance(args[1], int) and args[1] == 0 else None
-        is_index = isinstance(index, Tensor) and index.dtype in (torch.int64, torch.int32)
+        is_index = isinstance(index, Tensor) and index.dtype in _INDEX_TYPES
         can_be_read = is_index and not torch._C._are_functorch_transforms_active()
         if can_be_read and args[0].ndim and (index >= len(args[0])).any():
             raise IndexError("An argument points at a row outside these.")
@@ -104,6 +105,21 @@ class Call:
         An index out of range can crash the process, so such a call is never tried in parts."""
         tables = (x for x in self.leaves if isinstance(x, Tensor) and 1 < rows_of(x) != self.rows)
         return any(map(_may_be_indices, tables)) or _has_items(self._arguments, self.rows)
+
+    @property
+    def has_integers(self) -> bool:
+        tensors = (leaf for leaf in self.leaves if isinstance(leaf, Tensor) and leaf.ndim)
+        return any(tensor.dtype in _INDEX_TYPES for tensor in tensors)
+
+    def groups_rows(self, samples: int) -> bool:
+        """Whether an argument says which sample each row belongs to, as for a cloud's points."""
+        for leaf in self.leaves if self.rows > samples > 1 else ():
+            is_vector = isinstance(leaf, Tensor) and rows_of(leaf) == self.rows and leaf.ndim == 1
+            if is_vector and leaf.dtype in _INDEX_TYPES and not leaf.is_meta:
+                owners = leaf.cpu().numpy()
+                if (owners[0], owners[-1]) == (0, samples - 1) and (np.diff(owners) >= 0).all():
+                    return True
+        return False
 
     def with_rows(self) -> tuple[int, ...]:
         return tuple(i for i, leaf in enumerate(self.leaves) if rows_of(leaf) == self.rows)

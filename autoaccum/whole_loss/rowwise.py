@@ -106,6 +106,9 @@ class Recipes:
         is_refused = module in self._refused or self._refusals.get(type(module), 0) > 64
         if is_bare or is_refused or uses_batch_statistics(module) or not call.rows:
             return None
+        # They may group the nodes or edges, and a trial's few would each be alone in their group.
+        if self._model.has_graphs and call.has_integers:
+            return None
         known, kind = self._known.setdefault(module, {}), call.kind()
         with_rows = call.with_rows()
         if call.rows == 1:  # Nothing can be tried, but a larger call may have been.
@@ -115,6 +118,7 @@ class Recipes:
             if self._restarts >= _MOST_RESTARTS:
                 return None
             is_safe = call.is_repeatable and not call.may_point_at_rows
+            is_safe = is_safe and not call.groups_rows(samples)
             known[kind, with_rows] = self._find(call, samples, chunk) if is_safe else None
         return known[kind, with_rows]
 

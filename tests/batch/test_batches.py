@@ -216,9 +216,9 @@ AMBIGUOUS = {
     r'`batch\["edges"\]` has 2 rows': {"nodes": torch.ones(9, 3), "edges": torch.ones(2, 12)},
     r"`batch\[1\]` has 4 rows but `batch\[0\]` has 6": (torch.ones(6, 4, 2), torch.ones(4)),
     r"`batch.ids` has 2 items": Record(torch.ones(4), ["a", "b"]),
-    r"`batch\[0\]` is a PackedSequence": (
+    r"`batch\[1\]` has 5 rows but `batch\[0\]` has 2 samples": (
         rnn.pack_sequence([torch.ones(3), torch.ones(2)]),
-        torch.ones(2),
+        torch.ones(5),
     ),
     r"`batch\[0\]` could be 2 samples": ([torch.ones(2, 5), torch.ones(2, 5)], torch.ones(2)),
     r"`batch\[0\]` could be 4 samples": (tuple(torch.ones(4, 6)), tuple(torch.ones(4, 6))),

@@ -11,6 +11,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from autoaccum import Accumulator, SplitWarning, Trainer
+from autoaccum.batch.reader import BatchReader
+from tests.batch import test_packed_sequences as packed
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import (
     adamw,
@@ -220,3 +222,12 @@ def test_under_fsdp2_a_coupled_loss_warns_and_goes_on(rank, size):
         model, lambda m, b: sum(contrastive(m, share(b, 2, i)) for i in range(4)) / 4, batch
     )
     assert_joined(report, sharded, parts)
+
+
+@on_ranks(2)
+def test_ranks_packed_sequences_are_joined_for_a_coupled_loss(rank, size):
+    model, batch = packed.Tagger().double(), BatchReader(None, 1).read(packed.batch_of(False))
+    expected = unsplit(model, packed.coupled, batch.data)
+    model = spread(model, "ddp")
+    own = batch.take(batch.cut(size)[rank])
+    assert_joined(Accumulator(model, packed.coupled, grad_accum=2).backward(own), model, expected)
