@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 
 from autoaccum import Trainer
+from autoaccum.training.update import Update
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import (
     WORDS,
@@ -112,6 +114,18 @@ def test_one_rank_alone_can_read_the_whole_gradients_norm(rank, size, kind):
         expected = whole(p.grad for p in plain.parameters()).norm().item()
         assert norms == ([] if rank else [pytest.approx(expected, rel=1e-9)])
         assert list(history.evaluations[1]) == ["near/loss", "far/loss"]
+
+
+@both_kinds
+@on_ranks(2)
+def test_a_rank_without_room_to_step_leaves_no_other_waiting_for_the_norm(rank, size, kind):
+    trainer = trainer_for(spread(Tagger(blocks=0), kind), [text(2)], callbacks=lambda _: None)
+    short = mock.Mock(side_effect=RuntimeError("no room") if rank else None)
+    with (
+        mock.patch.object(Update, "_require_room", short),
+        pytest.raises(RuntimeError, match="no room"),
+    ):
+        trainer.fit()
 
 
 @on_ranks(2)

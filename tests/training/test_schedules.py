@@ -46,13 +46,13 @@ FOR_STEPS = {
 
 def run(scheduler, loader=list, steps=STEPS // EPOCHS, **options):
     """The warnings, and the weight that it ends with."""
-    model = Toy()
+    model, options = Toy(), {"max_duration": EPOCHS} | options
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     options |= {"optimizers": optimizer, "schedulers": scheduler(optimizer), "grad_accum": 1}
     data = loader([numbers(1, 1)] * steps)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer_of(model, data, compute_loss=toy_loss, max_duration=EPOCHS, **options).fit()
+        trainer_of(model, data, compute_loss=toy_loss, **options).fit()
     return [
         str(w.message) for w in caught if "scheduler_interval" in str(w.message)
     ], model.w.item()
@@ -74,3 +74,7 @@ def test_one_for_steps_does_not_warn(name):
 def test_the_loader_needs_no_length_and_a_step_may_be_an_epoch(name):
     assert len(run(FOR_EPOCHS[name], Stream)[0]) == 1
     assert run(FOR_EPOCHS[name], steps=1)[0] == []
+
+
+def test_a_short_run_warns_too():
+    assert len(run(FOR_EPOCHS["step"], steps=8, max_duration=2)[0]) == 1

@@ -53,7 +53,8 @@ def _symptom(scheduler: Any, clock: Clock, epoch_steps: int | None) -> str | Non
         period = getattr(scheduler, "step_size", 1)
         if steps and 0 < period <= epochs and 0 <= scheduler.gamma <= 0.99:
             left = scheduler.gamma ** (steps // period)
-            if left < _SPENT / 10:
+            # Spent long before the end, or in a short run, losing nine tenths in each epoch.
+            if left < _SPENT / 10 or (scheduler.gamma <= 0.9 and left < 0.1**epochs):
                 return f"it multiplies the learning rate by {left:.1g} over the run's {steps} steps"
     elif isinstance(scheduler, lr.CosineAnnealingWarmRestarts):
         if min(epochs + 1, epoch_steps or 0) > scheduler.T_0:
