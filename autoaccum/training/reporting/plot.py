@@ -25,7 +25,7 @@ def plot(steps: list[StepReport], evaluations: Evaluations) -> Any:
     split.plot(numbers, [step.grad_accum for step in steps], drawstyle="steps-mid", **style)
     if retried := [(n, s.grad_accum) for n, s in enumerate(steps, start=1) if s.retries]:
         split.plot(*zip(*retried, strict=True), "rx", label="ran out of memory, retried")
-        split.legend()
+        split.legend(loc="lower right")
     split.yaxis.set_major_locator(MaxNLocator(integer=True))
     memory.plot(numbers, [(step.peak_memory or 0) / 2**20 for step in steps], **style)
     titles = ("Loss", "Micro-batches (grad_accum)", "Peak memory (MiB)")
