@@ -10,7 +10,7 @@ from autoaccum.checks.checker import Checker
 from autoaccum.checks.comparison import Finding
 from autoaccum.loss.labels import READINGS
 from autoaccum.loss.terms import Key, Rule
-from autoaccum.loss.totals import Totals
+from autoaccum.loss.totals import Totals, same_terms
 from autoaccum.loss.trust import Trust, is_due
 from autoaccum.planning.plan import Replan
 from autoaccum.rollback.snapshot import Snapshot
@@ -61,14 +61,22 @@ class CheckSchedule:
             for packed in filter(None, (batch, *self._small)):
                 packed.merge_documents()
             finding = self._find(batch, parts, before)
+        earlier = objective.rule
+        # A term is named by its place among its kind, so one that comes or goes renames others.
+        is_renamed = not same_terms({tuple(objective.errors), tuple(finding.errors)})
+        if is_renamed and (stale := earlier.roles.keys() & finding.errors.keys() - finding.seen):
+            roles = {key: role for key, role in earlier.roles.items() if key not in stale}
+            finding = self._find(batch, parts, before, replace(earlier, roles=roles))
         self.finding = finding
         logger.debug("The check at split step %d found: %s", objective.steps, finding)
-        if self._is_for_news:  # What was confirmed under these names may have been other terms.
+        if (
+            self._is_for_news or is_renamed
+        ):  # Other terms may have been confirmed under these names.
             trust = replace(trust, confirmed=trust.confirmed.difference(finding.errors))
         elif self._wanted and _constants(objective.rule, trust) - _constants(finding.rule, trust):
             # It could turn back just as quietly, and a constant looks like a count.
             finding.suspicion = "one of its divisors is a constant at some steps only"
-        if finding.rule.reads_otherwise(objective.rule, objective.trust.confirmed):
+        if finding.rule.reads_otherwise(earlier, {*objective.trust.confirmed, *objective.errors}):
             trust = replace(trust, graphs=frozenset(), structures=frozenset())
         objective.rule, objective.errors = finding.rule, finding.errors
         if finding.doubt and objective.steps > 1:
@@ -127,8 +135,10 @@ class CheckSchedule:
         """A batch that raises proves nothing about the loss."""
         self._objective.rule, self._objective.trust, self._objective.steps = self._earlier
 
-    def _find(self, batch: Batch | None, parts: int, before: Snapshot) -> Finding:
-        rule = self._objective.rule
+    def _find(
+        self, batch: Batch | None, parts: int, before: Snapshot, rule: Rule | None = None
+    ) -> Finding:
+        rule = rule or self._objective.rule
         check = partial(self._checker.check, batch, parts, before, self._wanted, self._small)
         finding = check(rule)
         if (finding.is_opaque or self._is_opaque) and rule.reduction not in READINGS:

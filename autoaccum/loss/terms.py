@@ -296,10 +296,16 @@ def inner_count(reduction: Reduction) -> Number:
     return reduction.count if reduction.kind is Kind.MEAN else reduction.inner
 
 
+def _both(inner: Number, divisor: Number) -> Number:
+    """A divisor made from a mean of nothing, as in `loss / loss.detach()`, is NaN."""
+    count = times(inner, divisor)
+    return count if count is inner else unless_zero(inner, count)
+
+
 def _mean(key: Key, reduction: Reduction) -> Term:
     count, slope = reduction.count, reduction.factor if reduction.divisors else reduction.slope
     if reduction.divisor is not None and reduction.divisors:  # `(x * mask).mean() / mask.mean()`
-        term = _times(key, reduction, count * reduction.divisor, times(slope, count))
+        term = _times(key, reduction, _both(count, reduction.divisor), times(slope, count))
         term.divided = True
     else:
         term = _times(key, reduction, count, times(slope, count))
@@ -315,7 +321,7 @@ def _divided(key: Key, reduction: Reduction, samples: int, role: Role) -> Term:
     divisor = 1.0 if reduction.divisor is None else reduction.divisor
     if role.inverted and reduction.scale:
         factor, divisor = factor / abs(reduction.scale), divisor / abs(reduction.scale)
-    count = times(inner, divisor)
+    count = _both(inner, divisor)
     term = _times(key, reduction, count, times(factor, inner))
     term.divided, term.weight, term.offset = True, _known(factor), role.offset
     on_host = not isinstance(divisor, Tensor)
