@@ -24,14 +24,15 @@ class Answer:
 class Call:
     def __init__(self, samples: int) -> None:
         self.samples, self.share = samples, 1.0  # The share is of a call for all ranks' samples.
-        self.loss: Tensor | None = None
+        self.losses: dict[str, Tensor] = {}  # What the Accumulator adds up exactly.
         self.result: Any = None
         self.logs: dict[Hashable, dict[str, Any]] = {}  # The arguments, by module and name.
         self.uses: dict[Hashable, Any] = {}  # The arguments of each use of a metric, in order.
         self.lists: dict[int, list[Any]] = {}  # The module's that have grown, by their ids.
         self.appended: dict[int, list[Any]] = {}
-        # While it runs: what still has a graph, and the metrics' answers by their ids.
-        self.logged_tensors: list[tuple[str, Any]] = []
+        self.counted: dict[Hashable, int] = {}  # What it has added to the counters of steps.
+        # While it runs: its scalars with their graphs, and the metrics' answers by their ids.
+        self.scalars: dict[str, Tensor | float] = {}
         self.answers: dict[int, tuple[Tensor, Answer]] = {}
 
     def __eq__(self, other: object) -> bool:
@@ -40,6 +41,13 @@ class Call:
             return False
         ours, theirs = self._leaves(), other._leaves()
         return len(ours) == len(theirs) and all(map(_is_alike, ours, theirs))
+
+    def note_scalar(self, value: Any, name: str | None = None) -> None:
+        is_float = isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
+        if (is_float or isinstance(value, float)) and all(
+            value is not other for other in self.scalars.values()
+        ):
+            self.scalars[f"step/{name or len(self.scalars)}"] = value
 
     def keep_rows(self, rows: slice) -> None:
         """Of a call on the joined batch, which every rank has made."""

@@ -6,16 +6,30 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torchmetrics import MeanMetric, Metric, MetricCollection, SumMetric
+from torch import nn
+from torchmetrics import (
+    CatMetric,
+    MaxMetric,
+    MeanMetric,
+    Metric,
+    MetricCollection,
+    MinMetric,
+    SumMetric,
+)
 
 from autoaccum.batch.containers import moved
 from autoaccum.integrations.attributes import replaced
 from autoaccum.integrations.lightning.call import Answer, Call, is_scalar, leaves_of
-from autoaccum.integrations.lightning.merging import reduced
+from autoaccum.integrations.lightning.merging import Exact, reduced
 from autoaccum.internals.call_hook import UNHEARD
 
-_OF_SCALARS = {MeanMetric: "mean", SumMetric: "sum"}
+_OF_SCALARS = {
+    MeanMetric: "mean",
+    CatMetric: "mean",
+    SumMetric: "sum",
+    MaxMetric: "max",
+    MinMetric: "min",
+}
 
 
 class _Use(NamedTuple):
@@ -89,14 +103,14 @@ class Metrics:
             for now, before in saved:
                 now.update(before)
 
-    def commit(self, calls: Sequence[Call], loss: Tensor) -> dict[Hashable, list[Any]]:
+    def commit(self, calls: Sequence[Call], exact: Exact) -> dict[Hashable, list[Any]]:
         """Repeats each use for real, and gives the leaves of what it answers."""
         answers = {}
         for use in dict.fromkeys(use for call in calls for use in call.uses):
             assert isinstance(use, _Use)
             metric, users = self._by_id[use.metric], [c for c in calls if use in c.uses]
-            parts = _merged(metric, [call.uses[use] for call in users], users, loss)
-            answers[use] = leaves_of(self._repeat(metric, use.method, parts, loss.device))
+            parts = _merged(metric, [call.uses[use] for call in users], users, exact)
+            answers[use] = leaves_of(self._repeat(metric, use.method, parts, exact.device))
         return answers  # type: ignore[return-value]
 
     def _repeat(self, metric: Any, method: str, parts: list[Any], device: torch.device) -> Any:
@@ -118,11 +132,11 @@ class Metrics:
         return answer
 
 
-def _merged(metric: Any, parts: list[Any], calls: Sequence[Call], loss: Tensor) -> list[Any]:
+def _merged(metric: Any, parts: list[Any], calls: Sequence[Call], exact: Exact) -> list[Any]:
     """A metric that is given one scalar for each batch still gets one."""
     args, kwargs = parts[0]
     reduction = _OF_SCALARS.get(type(metric))
     if not reduction or kwargs or len(args) != 1 or not is_scalar(args[0]):
         return parts
     values, weights = [part[0][0] for part in parts], [call.samples for call in calls]
-    return [((reduced(values, weights, reduction, calls, loss),), {})]
+    return [((reduced(values, weights, reduction, calls, exact),), {})]

@@ -27,6 +27,13 @@ _SKIPS = (
 )
 
 
+_RATES = (
+    "`training_step` changes the learning rate each time that it is called, which is now several "
+    "times a batch. Return the scheduler from `configure_optimizers`, or step it in "
+    "`on_train_batch_start`."
+)
+
+
 class _Communicates(ValueError):
     pass
 
@@ -49,11 +56,13 @@ class _Step:
         self._precision = getattr(plugin, f"{_CONTEXTS[name]}_step_context")
         self._is_mixed = isinstance(plugin, MixedPrecision)
 
-    def _loss(self, _: nn.Module, batch: Any) -> tuple[Tensor, list[Call]]:
+    def _loss(self, _: nn.Module, batch: Any) -> tuple[Any, list[Call]]:
         call = Call(self._accumulator.reader.read(batch).samples)
         with self._effects.held_back(call), self._precision() if self._is_mixed else _NOTHING:
             result = self._run(batch)
-            loss = self._effects.note_result(call, result, self._loss_in(result, call))
+            self._effects.note_result(call, result, returned := self._loss_in(result, call))
+        loss = self._to_add_up(call, returned)
+        call.scalars = {}
         if loss is None:  # Nothing counts, and the Accumulator still finds a gradient.
             loss = torch.zeros((), device=self._module.device, requires_grad=True)
         return loss, [call] * call.samples
@@ -62,6 +71,10 @@ class _Step:
         return getattr(self._module, self._name)(batch, *self._args)
 
     def _loss_in(self, result: Any, call: Call) -> Any:
+        """What stands for the loss in a result, if it is to be replaced."""
+        raise NotImplementedError
+
+    def _to_add_up(self, call: Call, returned: Any) -> Any:
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -82,13 +95,13 @@ class _Step:
         ):
             yield
 
-    def _commit(self, outputs: list[Call], report: StepReport, loss: Tensor) -> Any:
+    def _commit(self, outputs: list[Call], report: StepReport, loss: Tensor | None) -> Any:
         calls, strategy = list({id(c): c for c in outputs}.values()), self._accumulator.strategy
         if strategy.size > 1 and report.whole_loss and calls[0].samples == report.samples:
             start = sum(strategy.gather(len(outputs))[: strategy.rank])
             calls[0].keep_rows(slice(start, start + len(outputs)))
         with self._precision():
-            return self._effects.commit(calls, report.loss, loss)
+            return self._effects.commit(calls, report.losses or {"loss": report.loss}, loss)
 
 
 class TrainingStep(_Step):
@@ -99,12 +112,25 @@ class TrainingStep(_Step):
 
     def __call__(self, batch: Any, *args: Any) -> Any:
         gradients = WaitingGradients(self._trainer, self._scaler)
+        self._rates: list[list[float]] = []  # After each call.
         with self._splitting(batch, args), gradients.collecting():
             report = self._accumulator.backward(batch)
-        skipped = {call.loss is None for call in report.outputs}
-        if len(skipped) > 1:
+        if len({bool(call.losses) for call in report.outputs}) > 1:
             warnings.warn(_SKIPS, SplitWarning, stacklevel=2)
+        if any(rates != self._rates[0] for rates in self._rates):
+            warnings.warn(_RATES, SplitWarning, stacklevel=2)
         return self._commit(report.outputs, report, gradients.stand_in(report.loss))
+
+    def _run(self, batch: Any) -> Any:
+        result = super()._run(batch)
+        rates = (group.get("lr") for o in self._trainer.optimizers for group in o.param_groups)
+        self._rates.append([rate for rate in rates if isinstance(rate, float)])
+        return result
+
+    def _to_add_up(self, call: Call, returned: Any) -> Any:
+        if returned is not None:
+            call.losses = {"loss": returned.detach().flatten()[0].clone()}
+        return returned
 
     def _loss_in(self, result: Any, call: Call) -> Any:
         loss = result.get("loss") if isinstance(result, Mapping) else result
@@ -143,7 +169,7 @@ class EvaluationStep(_Step):
             self._has_graph = False  # It exports tensors, and has never had to detach them.
             self._accumulator = _Accumulator(self._model, self._loss, **self._options)
         else:
-            return self._commit(outputs, report, report.loss)
+            return self._commit(outputs, report, None)
         return self(batch, *args)
 
     def _run(self, batch: Any) -> Any:
@@ -152,12 +178,17 @@ class EvaluationStep(_Step):
         with _NOTHING if self._has_graph else torch.no_grad():
             return super()._run(batch)
 
-    def _loss_in(self, result: Any, call: Call) -> Any:
-        """What it returns as its loss, or else the first that it logs under such a name."""
-        named = {"loss": result} if isinstance(result, Tensor) else result
-        named = [*named.items()] if isinstance(named, Mapping) else []
-        for name, value in named + call.logged_tensors:
-            is_scalar = isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
-            if is_scalar and "loss" in str(name).lower():
-                return value
-        return None
+    def _loss_in(self, result: Any, call: Call) -> None:
+        for name, value in result.items() if isinstance(result, Mapping) else [("loss", result)]:
+            if "loss" in str(name).lower():
+                call.note_scalar(value)
+
+    def _to_add_up(self, call: Call, returned: Any) -> Any:
+        """Any of its scalars may be the one that is monitored, so all are named losses: if one
+        couples the samples, so does their sum."""
+        named = {
+            name: value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+            for name, value in call.scalars.items()
+        }
+        call.losses = {name: value.detach().clone() for name, value in named.items()}
+        return named or None
