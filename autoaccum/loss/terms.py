@@ -195,7 +195,9 @@ def read(
     for key, reduction in pairs:
         term = _term(key, reduction, samples, rule)
         term.divisors, term.is_opaque = len(reduction.divisors), graph.is_custom(reduction)
-        if isinstance(term.count, float) and not (term.is_penalty or term.by_length):
+        # A custom node shows no selection, and on torch 2.9 it dies with the loss.
+        is_special = term.is_penalty or term.by_length or term.is_opaque
+        if isinstance(term.count, float) and not is_special:
             term.whole_rows = None if term.count % samples else reduction
         if key in terms:  # Only the penalty has several reductions.
             terms[key].total = terms[key].total + term.total
