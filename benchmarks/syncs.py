@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,24 +13,39 @@ from benchmarks.reporting import Row, benchmark, verdict
 from benchmarks.workloads import Workload, resnet_and_gpt2
 
 FEW, MANY = 2, 8
-STEPS = 8  # Steps 9 to 16 are counted, in which no check falls.
+STEPS = 8  # Steps 9 to 20 are counted, in which no check falls.
 
 
-def syncs_per_step(steps: Callable[[], object]) -> float:
-    steps()  # The probe and the first checks of the loss wait for the device.
+class Syncs(NamedTuple):
+    per_step: float
+    per_run: float  # Besides.
+
+
+def count(run: Callable[[], object]) -> int:
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            steps()
+            run()
         finally:
             torch.cuda.set_sync_debug_mode(before)
-    return sum("called a synchronizing" in str(warning.message) for warning in caught) / STEPS
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
-def added_per_step(work: Workload, parts: int) -> tuple[float, float]:
-    """What the Trainer adds to the hand-written loop, and what reading each loss would add."""
+def syncs(run: Callable[[], object], batches: list[Any]) -> Syncs:
+    """`run` takes a step for each of `batches`. Runs of two lengths tell the two figures apart."""
+    run()  # The probe and the first checks of the loss wait for the device.
+    long, half = count(run), STEPS // 2
+    del batches[half:]
+    short = count(run)
+    batches *= 2
+    return Syncs((long - short) / half, 2 * short - long)
+
+
+def added(work: Workload, parts: int) -> tuple[float, float, float]:
+    """What the Trainer adds to the hand-written loop's step, what reading each loss would add, and
+    what the Trainer adds to a run."""
     model, optimizer = work.build()
     batches = [{key: tensor.pin_memory() for key, tensor in work.batch.items()}] * STEPS
 
@@ -41,21 +57,22 @@ def added_per_step(work: Workload, parts: int) -> tuple[float, float]:
         outputs["loss"].item()
 
     same_split = Auto(max_microbatch_size=work.samples // parts)
-    baseline = syncs_per_step(by_hand)
-    ours = syncs_per_step(work.trainer(model, optimizer, batches, grad_accum=same_split).fit)
+    baseline = syncs(by_hand, batches).per_step
+    ours = syncs(work.trainer(model, optimizer, batches, grad_accum=same_split).fit, batches)
     with model.register_forward_hook(read_loss):
-        return ours - baseline, syncs_per_step(by_hand) - baseline
+        return ours.per_step - baseline, syncs(by_hand, batches).per_step - baseline, ours.per_run
 
 
 def measure(work: Workload) -> Row:
-    few, many = added_per_step(work, FEW), added_per_step(work, MANY)
-    ours, control = ((high - low) / (MANY - FEW) for low, high in zip(few, many, strict=True))
+    few, many = added(work, FEW), added(work, MANY)
+    ours, control, _ = ((high - low) / (MANY - FEW) for low, high in zip(few, many, strict=True))
     fp16 = added_per_fp16_step(work)
     return {
         "model": work.name,
         "added per micro-batch": ours,
         "added per step besides": few[0] - FEW * ours,
         "added per fp16 step": fp16,
+        "added per run": few[2],
         "control: .item() on each loss": control,
         "target": verdict(max(ours, fp16) <= 0) if control == 1 else "unresolved",
     }
@@ -65,11 +82,11 @@ def added_per_fp16_step(work: Workload) -> float:
     """With a fused optimizer and no scheduler, a plain loop with a GradScaler never waits."""
     model = work.build()[0]
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    batch = {key: tensor.to(work.device) for key, tensor in work.batch.items()}
+    batches = [{key: tensor.to(work.device) for key, tensor in work.batch.items()}] * STEPS
     scaler = torch.amp.GradScaler()
 
     def by_hand() -> None:
-        for _ in range(STEPS):
+        for batch in batches:
             optimizer.zero_grad()
             with torch.autocast("cuda", torch.float16):
                 loss = compute_loss(model, batch)
@@ -77,8 +94,8 @@ def added_per_fp16_step(work: Workload) -> float:
             scaler.step(optimizer)
             scaler.update()
 
-    trainer = work.trainer(model, optimizer, [batch] * STEPS, precision="fp16")
-    return syncs_per_step(trainer.fit) - syncs_per_step(by_hand)
+    trainer = work.trainer(model, optimizer, batches, precision="fp16")
+    return syncs(trainer.fit, batches).per_step - syncs(by_hand, batches).per_step
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
