@@ -133,7 +133,7 @@ def fit(module, options=None, loaders=None, callbacks=(), **settings):
     witness, before = Witness(), weights(module)
     added = [] if options is None else [AutoAccumCallback(**options)]
     quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    settings = {"max_epochs": 1, "accelerator": current_device().type} | settings
+    settings = {"max_epochs": 1, "accelerator": current_device().type, "devices": 1} | settings
     trainer = lightning.Trainer(
         callbacks=[witness, *callbacks, *added], **dict.fromkeys(quiet, False), **settings
     )
