@@ -22,6 +22,11 @@ OPTIMIZERS: dict[str, Callable[[Any], Optimizer]] = {
 }
 
 
+def computes_values(device: torch.device) -> bool:
+    """False on an emulated card that only keeps track of memory."""
+    return torch.full((2**17,), 3.0, device=device).sum().item() == 3 * 2**17
+
+
 @dataclass(frozen=True)
 class Workload:
     """`model` and `batch` stay on the host, untrained, so that every trial starts afresh."""
@@ -47,6 +52,8 @@ class Workload:
         self, model: nn.Module, optimizer: Optimizer, batches: Iterable[Batch], **options: Any
     ) -> Trainer:
         """A Trainer whose every `fit()` reads `batches` once."""
+        if not computes_values(self.device):  # A check of the loss would compare garbage.
+            options.setdefault("reduction", "mean")
         return Trainer(
             model,
             batches,
