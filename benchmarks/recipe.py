@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from autoaccum import Auto, Trainer
+from autoaccum import Auto, BatchDoesNotFitError, Trainer
 from autoaccum.demo.resnet import ResNet
 from benchmarks.reporting import MIB, Row, Run, benchmark
 from tests import emulator
@@ -35,12 +35,13 @@ def measure(run: Run, probe: bool, group: int | str) -> Row:
         callbacks=note_time,
         progress=False,
     )
-    steps = trainer.fit().steps
+    case = {"rank": trainer.rank, "BatchNorm group": group, "probe": probe}
+    try:
+        steps = trainer.fit().steps
+    except BatchDoesNotFitError:
+        return case | {"splits": "does not fit"}
     timed = not emulator.is_active()
-    return {
-        "rank": trainer.rank,
-        "BatchNorm group": group,
-        "probe": probe,
+    return case | {
         "samples": steps[-1].samples,
         "splits": " ".join(str(step.grad_accum) for step in steps),
         "retries": sum(step.retries for step in steps),
