@@ -39,7 +39,7 @@ def measure(run: Run, probe: bool, group: int | str) -> Row:
     try:
         steps = trainer.fit().steps
     except BatchDoesNotFitError:
-        return case | {"splits": "does not fit"}
+        return case | {"samples": samples, "splits": "does not fit"}
     timed = not emulator.is_active()
     return case | {
         "samples": steps[-1].samples,
