@@ -53,30 +53,28 @@ class CheckSchedule:
         if not self._is_due or objective.is_declared or trust.doubt:
             return False
         self._is_due, self._parts = False, parts
-        finding = self._find(batch, parts, before)
+        rule, find = objective.rule, partial(self._find, batch, parts, before)
+        finding = find(rule)
         is_unproved = finding.doubt or finding.suspicion or finding.is_declared
         if is_unproved and self._checker.strategy.any(batch and batch.lengths is not None):
             logger.info("A packed row is no longer cut: no check shows its documents to be apart.")
             self._checker.reader.cuts_documents = False
             for packed in filter(None, (batch, *self._small)):
                 packed.merge_documents()
-            finding = self._find(batch, parts, before)
-        earlier = objective.rule
+            finding = find(rule)
         # A term is named by its place among its kind, so one that comes or goes renames others.
         is_renamed = not same_terms({tuple(objective.errors), tuple(finding.errors)})
-        if is_renamed and (stale := earlier.roles.keys() & finding.errors.keys() - finding.seen):
-            roles = {key: role for key, role in earlier.roles.items() if key not in stale}
-            finding = self._find(batch, parts, before, replace(earlier, roles=roles))
+        if is_renamed and (stale := rule.roles.keys() & finding.errors.keys() - finding.seen):
+            roles = {key: role for key, role in rule.roles.items() if key not in stale}
+            finding = find(replace(rule, roles=roles))
         self.finding = finding
         logger.debug("The check at split step %d found: %s", objective.steps, finding)
-        if (
-            self._is_for_news or is_renamed
-        ):  # Other terms may have been confirmed under these names.
+        if self._is_for_news or is_renamed:  # These names may have confirmed other terms.
             trust = replace(trust, confirmed=trust.confirmed.difference(finding.errors))
-        elif self._wanted and _constants(objective.rule, trust) - _constants(finding.rule, trust):
+        elif self._wanted and _constants(rule, trust) - _constants(finding.rule, trust):
             # It could turn back just as quietly, and a constant looks like a count.
             finding.suspicion = "one of its divisors is a constant at some steps only"
-        if finding.rule.reads_otherwise(earlier, {*objective.trust.confirmed, *objective.errors}):
+        if finding.rule.reads_otherwise(rule, {*objective.trust.confirmed, *objective.errors}):
             trust = replace(trust, graphs=frozenset(), structures=frozenset())
         objective.rule, objective.errors = finding.rule, finding.errors
         if finding.doubt and objective.steps > 1:
@@ -135,10 +133,7 @@ class CheckSchedule:
         """A batch that raises proves nothing about the loss."""
         self._objective.rule, self._objective.trust, self._objective.steps = self._earlier
 
-    def _find(
-        self, batch: Batch | None, parts: int, before: Snapshot, rule: Rule | None = None
-    ) -> Finding:
-        rule = rule or self._objective.rule
+    def _find(self, batch: Batch | None, parts: int, before: Snapshot, rule: Rule) -> Finding:
         check = partial(self._checker.check, batch, parts, before, self._wanted, self._small)
         finding = check(rule)
         if (finding.is_opaque or self._is_opaque) and rule.reduction not in READINGS:
