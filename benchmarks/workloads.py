@@ -15,16 +15,12 @@ from autoaccum import Trainer
 from autoaccum.demo.resnet import ResNet
 from benchmarks.models import GPT, Batch, Supervised, ViT, compute_loss
 from benchmarks.reporting import Run
+from tests import emulator
 
 OPTIMIZERS: dict[str, Callable[[Any], Optimizer]] = {
     "SGD": lambda parameters: torch.optim.SGD(parameters, lr=1e-3, momentum=0.9),
     "AdamW": lambda parameters: torch.optim.AdamW(parameters, lr=1e-5),
 }
-
-
-def computes_values(device: torch.device) -> bool:
-    """False on an emulated card that only keeps track of memory."""
-    return torch.full((2**17,), 3.0, device=device).sum().item() == 3 * 2**17
 
 
 @dataclass(frozen=True)
@@ -52,7 +48,7 @@ class Workload:
         self, model: nn.Module, optimizer: Optimizer, batches: Iterable[Batch], **options: Any
     ) -> Trainer:
         """A Trainer whose every `fit()` reads `batches` once."""
-        if not computes_values(self.device):  # A check of the loss would compare garbage.
+        if emulator.is_memory_only():  # A check of the loss would compare garbage.
             options.setdefault("reduction", "mean")
         return Trainer(
             model,

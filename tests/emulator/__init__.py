@@ -3,8 +3,16 @@
 Importing this loads neither torch nor any native code.
 """
 
-from tests.emulator.controls import counts, is_active, memory_only, other_process
+from tests.emulator.controls import counts, is_active, is_memory_only, memory_only, other_process
 from tests.emulator.launcher import environment
 from tests.emulator.toolchain import why_unavailable
 
-__all__ = ["counts", "environment", "is_active", "memory_only", "other_process", "why_unavailable"]
+__all__ = [
+    "counts",
+    "environment",
+    "is_active",
+    "is_memory_only",
+    "memory_only",
+    "other_process",
+    "why_unavailable",
+]

@@ -46,6 +46,15 @@ def memory_only() -> Iterator[None]:
         _library().emulator_set_memory_only(before)
 
 
+def is_memory_only() -> bool:
+    """Whether this process runs on the emulator, with the values of large tensors switched off."""
+    if not is_active():
+        return False
+    before = _library().emulator_set_memory_only(True)
+    _library().emulator_set_memory_only(before)
+    return bool(before)
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     if not is_active():
