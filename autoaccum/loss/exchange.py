@@ -40,6 +40,7 @@ def _packed(own: Totals) -> Packed | None:
         [list(getattr(totals, name)) for totals in everything for name in _TABLES],
         [(label, totals.offsets) for label, totals in own.named.items()],
         [sorted(keys) for keys in (own.penalties, own.divisors, own.graphs, own.signatures)],
+        sorted(own.outers),
         (own.differentiable, own.is_opaque, own.doubt, own.offsets, own.weights, own.covers_all),
     )
     return Packed(

@@ -45,6 +45,7 @@ class Reduction:
     one_class: bool = False
     is_weighted: bool = False
     division: Any = None  # The last node that divides it.
+    numbers: tuple[float | None, ...] = ()  # What each such node divides by, or None for a tensor.
 
     @property
     def slope(self) -> Number:
@@ -116,7 +117,9 @@ def reductions(
             other = node._saved_other
             term.edge, term.division = GradientEdge(*below[0]), node
             term.divisor = times(constant(other), 1.0 if term.divisor is None else term.divisor)
-            term.divisors += (other,) * _is_real_tensor(other)
+            is_tensor = _is_real_tensor(other)
+            term.divisors += (other,) * is_tensor
+            term.numbers += (None if is_tensor else float(other),)
             todo.append(term)
         elif name in ("Mul", "Div") and _open_learned_weight(term, node, name, number):
             todo.append(term)

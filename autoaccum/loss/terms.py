@@ -53,6 +53,7 @@ class Term:
     divisors: int = 0  # How many tensors it is divided by.
     is_opaque: bool = False  # Whether it ends in a compiled or custom node.
     is_penalty: bool = False  # Of the parameters alone, so that any weights that add up to 1 do.
+    outer: float | None = None  # What it is divided by after its count, such as `len(terms)`.
     doubt: str | None = None
     by_length: bool = False  # Whether the count is `len(batch)`.
     whole_rows: Reduction | None = None  # If the count could be of every element of every sample.
@@ -195,6 +196,8 @@ def read(
     for key, reduction in pairs:
         term = _term(key, reduction, samples, rule)
         term.divisors, term.is_opaque = len(reduction.divisors), graph.is_custom(reduction)
+        if outer := [number for number in reduction.numbers[:-1] if number is not None]:
+            term.outer = math.prod(outer)
         # A custom node shows no selection, and on torch 2.9 it dies with the loss.
         is_special = term.is_penalty or term.by_length or term.is_opaque
         if isinstance(term.count, float) and not is_special:

@@ -34,6 +34,8 @@ class Totals:
     # Terms that count all samples, which matters if an `if` leaves them out of some micro-batches.
     lengths: dict[Key, float] = field(default_factory=dict)  # Endless if it ever counted otherwise.
     covers_all: dict[Key, bool] = field(default_factory=dict)
+    # Each `Term.outer`, as it is and per sample. One of the two has to hold when terms come and go.
+    outers: set[tuple[Key, float, float]] = field(default_factory=set)
     # The part of each count that came with an empty mask, before a check knew what it counts.
     idle: dict[Key, Number] = field(default_factory=dict)
     readings: set[tuple[str | None, bool]] = field(default_factory=set)  # Of a stream's batches.
@@ -61,6 +63,8 @@ class Totals:
             if term.divided:
                 length = samples if term.by_length else math.inf
                 self.lengths[term.key] = self.lengths.get(term.key, 0) + length
+                outer = (term.outer, term.outer / max(samples, 1)) if term.outer else (1.0, 0.0)
+                self.outers.add((term.key, *outer))
             if term.whole_rows is None:
                 self.covers_all[term.key] = False
             elif term.key not in self.covers_all:  # Looking takes time, so once has to do.
@@ -89,6 +93,7 @@ class Totals:
         self.offsets |= other.offsets
         self.penalties |= other.penalties
         self.divisors |= other.divisors
+        self.outers |= other.outers
         self.graphs |= other.graphs
         self.readings |= other.readings
         self.signatures |= other.signatures
@@ -199,7 +204,13 @@ class Totals:
         covered = (key for key, covers_all in self.covers_all.items() if covers_all)
         if any(key not in keys for key in covered for keys in self.signatures):
             return "a mean over all samples is left out of some micro-batches"
+        if any(map(self._has_unsteady_outer, self.sums)):
+            return "it is divided by a number that changes as its terms come and go"
         return None
+
+    def _has_unsteady_outer(self, key: Key) -> bool:
+        pairs = [pair for own, *pair in self.outers if own == key]
+        return bool(pairs) and all(len(set(column)) > 1 for column in zip(*pairs, strict=True))
 
     def _is_empty(self, key: Key) -> bool:
         count = self.counts.get(key)

@@ -67,7 +67,10 @@ class Trust:
 
 def _structures(totals: Totals) -> set[int]:
     idle = frozenset(key for key, weight in totals.weights.items() if is_zero(weight))
-    return {_structure(part, idle) for part in (*totals.signatures, *totals.divisors)}
+    parts: list[tuple[object, ...]] = [*totals.signatures, *totals.divisors]
+    if len(totals.signatures) > 1:  # A part may weigh its terms otherwise where it lacks some.
+        parts += [(keys, *sorted(totals.sums)) for keys in totals.signatures]
+    return {_structure(part, idle) for part in parts}
 
 
 @functools.lru_cache(maxsize=1024)
