@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from autoaccum import Accumulator, SplitWarning
 from tests.loss.losses import rows_of
-from tests.support import assert_matches, each_device, unsplit
+from tests.support import assert_matches, each_device, on_device, unsplit
 
 device = each_device()
 
@@ -47,7 +47,7 @@ def halves(batch):
 @each_first_term
 @each_start
 def test_a_batch_is_exact(first, at_first):
-    model, loss = nn.Linear(4, 3).double(), averaged(first)
+    model, loss = on_device(nn.Linear(4, 3).double()), averaged(first)
     accumulator = Accumulator(model, loss, grad_accum=2)
     for labelled in (at_first, 16, 16, 16, 16, 8, 8):
         batch = partly_labelled(labelled)
@@ -58,7 +58,7 @@ def test_a_batch_is_exact(first, at_first):
 @each_first_term
 @each_start
 def test_a_stream_warns(first, at_first):
-    accumulator = Accumulator(nn.Linear(4, 3).double(), averaged(first))
+    accumulator = Accumulator(on_device(nn.Linear(4, 3).double()), averaged(first))
     for labelled in (at_first, 16, 16, 16, 16):
         accumulator.backward_all(halves(partly_labelled(labelled)))
     with pytest.warns(SplitWarning):
@@ -67,7 +67,7 @@ def test_a_stream_warns(first, at_first):
 
 @each_first_term
 def test_a_constant_divisor_keeps_one_pass(first):
-    model, loss = nn.Linear(4, 3).double(), averaged(first, count=lambda terms: 2)
+    model, loss = on_device(nn.Linear(4, 3).double()), averaged(first, count=lambda terms: 2)
     accumulator = Accumulator(model, loss, grad_accum=2)
     for labelled in (16, 16, 16, 16, 16, 8, 8):
         batch = partly_labelled(labelled)
