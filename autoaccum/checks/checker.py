@@ -23,7 +23,7 @@ from autoaccum.parallel.strategy import Failure, Strategy
 from autoaccum.planning.plan import Replan
 from autoaccum.planning.policy import ceil_div
 from autoaccum.rollback.snapshot import Snapshot, parameters_in
-from autoaccum.whole_loss.rowwise import Recipes
+from autoaccum.whole_loss.recipes import Recipes
 
 logger = logging.getLogger("autoaccum")
 

@@ -17,8 +17,8 @@ from autoaccum.internals.modes import outside_our_modes
 from autoaccum.loss.sketch import WIDTH, Jitter, fold
 from autoaccum.model.tracked import TrackedModel
 from autoaccum.whole_loss.calls import is_plain
+from autoaccum.whole_loss.recipes import Recipes
 from autoaccum.whole_loss.replay import Cut, Joined, Tensors, chunk_of
-from autoaccum.whole_loss.rowwise import Recipes
 from autoaccum.whole_loss.splitter import SplitCall, Splitter
 
 

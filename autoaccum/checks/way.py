@@ -23,7 +23,7 @@ from autoaccum.rollback.rng import RNGState
 from autoaccum.rollback.snapshot import Snapshot
 from autoaccum.trimming.verdicts import Trimming
 from autoaccum.whole_loss import obstacles
-from autoaccum.whole_loss.rowwise import Recipes
+from autoaccum.whole_loss.recipes import Recipes
 from autoaccum.whole_loss.runner import WholeFacts, WholeLoss
 
 logger = logging.getLogger("autoaccum")

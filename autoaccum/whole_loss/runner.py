@@ -28,8 +28,8 @@ from autoaccum.parallel.strategy import Strategy
 from autoaccum.planning.plan import Plan, Replan
 from autoaccum.rollback.rng import draw_seed, seeded
 from autoaccum.whole_loss import obstacles
+from autoaccum.whole_loss.recipes import Recipes
 from autoaccum.whole_loss.replay import Context
-from autoaccum.whole_loss.rowwise import Recipes
 from autoaccum.whole_loss.splitter import Splitter
 
 ANOTHER_WAY = "the loss does not fit whole, so splitting it"  # A way of making room.

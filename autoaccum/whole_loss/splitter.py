@@ -21,8 +21,9 @@ from autoaccum.rollback.rng import draw_seed, seeded
 from autoaccum.rollback.snapshot import modules_of, parameters_in
 from autoaccum.rollback.spectral import rewinder
 from autoaccum.whole_loss.calls import Call, Interceptor, flatten, is_plain, unflatten
+from autoaccum.whole_loss.recipes import Recipes
 from autoaccum.whole_loss.replay import Chunked, Context, Cut, Replays, Tensors
-from autoaccum.whole_loss.rowwise import Recipe, Recipes
+from autoaccum.whole_loss.rowwise import Recipe
 from autoaccum.whole_loss.switches import Switches
 
 _LONGEST_MARK = 2**14  # Elements. Folding fewer takes longer than keeping them.
