@@ -24,9 +24,9 @@ def _same(*names: str) -> dict[str, str]:
 
 
 # Each maps stored names to attributes. When an attribute is renamed, its stored name stays.
-_PLANNER = _same("room", "batches", "occupants", "stretch", "may_doubt")
+_PLANNER = _same("room", "batches", "occupants")
 _POLICY = _same("good", "bad", "wait", "relieved", "best", "savings")
-_COSTS = _same("by_size", "failed_from", "rough", "shares")
+_COSTS = _same("by_size", "failed_from", "rough")
 _RULE = _same("reduction", "opened", "constant", "named")
 _ROLE = _same("kind", "inverted", "offset", "floor", "mask", "untested", "unit")
 _TRIMMING = _same("steps", "allowed", "widest", "refused", "tries")

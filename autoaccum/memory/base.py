@@ -16,7 +16,6 @@ Residents = Callable[[], Iterable[Tensor]]
 
 class Usage(NamedTuple):
     peak: int | None
-    flushes: int = 0  # How often the allocator has had to empty its cache to satisfy a request.
     allocated: int | None = None
 
 
@@ -44,10 +43,6 @@ class Memory:
     def usable(self) -> int | None:
         """What a plan may count on: `available`, less what the allocator loses to rounding."""
         return self.available()
-
-    def ceiling(self) -> int | None:
-        """The most that may be worth asking for, where asking for too much does no harm."""
-        return None
 
     def usage(self) -> Usage:
         return Usage(None)

@@ -41,13 +41,10 @@ class CudaMemory(Memory):
     def usable(self) -> int:
         return self.available() - _LOST_TO_ROUNDING
 
-    def ceiling(self) -> int:
-        return self.capacity() - _SEGMENT
-
     def usage(self) -> Usage:
         stats = self._stats()
         allocated = stats["allocated_bytes"]["all"]
-        return Usage(allocated["peak"], stats["num_alloc_retries"], allocated["current"])
+        return Usage(allocated["peak"], allocated["current"])
 
     def free(self) -> None:
         torch.cuda.synchronize(self.device)  # Raises if the error has cost us the context.

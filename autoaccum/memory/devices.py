@@ -34,9 +34,6 @@ class CpuMemory(Memory):
         ram = host.available_ram() * self._SAFE_SHARE_OF_RAM
         return int(min([ram, *(tracker.limit - tracker.live for tracker in self._trackers())]))
 
-    def ceiling(self) -> int:
-        return self.available() + (self.usage().allocated or 0)
-
     def usage(self) -> Usage:
         if trackers := self._trackers():
             return Usage(trackers[-1].peak, allocated=trackers[-1].live)

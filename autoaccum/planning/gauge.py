@@ -1,4 +1,4 @@
-"""Watches what a batch does to the memory: its own peak, and whether the allocator thrashes.
+"""Measures a batch's own peak memory.
 
 The device's peak is never reset, since that would wipe the user's own. So it tells a batch's peak
 only when it rises. Other batches are judged by one of about their load, sampled if need be.
@@ -6,7 +6,6 @@ only when it rises. Other batches are judged by one of about their load, sampled
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from autoaccum.memory.base import Memory, Usage
 from autoaccum.planning.policy import Shape, Split, load_of
@@ -15,12 +14,6 @@ _CLASSES_PER_DOUBLING = 4
 _SAMPLED_PASSES = 2  # The second micro-batch is the first to run beside the gradients.
 
 Guess = Callable[[Shape, Split], float | None]
-
-
-class Reading(NamedTuple):
-    peak: int | None
-    rise: float | None = None  # How much of the peak was the batch's own.
-    thrashing: bool = False
 
 
 def _class_of(shape: Shape, split: Split) -> tuple[int, bool, int]:
@@ -34,8 +27,6 @@ class Gauge:
         self._rise_per_load: dict[tuple[int, bool, int], float] = {}
         self._start = self._end = Usage(None)
         self._highest = self._passes_to_sample = 0
-        self._last: tuple[Shape, int] | None = None  # The last batch, and the flushes at its end.
-        self._flushed_before = False
 
     def start(self) -> None:
         """Comes before a batch's probe and attempts."""
@@ -63,24 +54,14 @@ class Gauge:
 
     def finish(
         self, shape: Shape, split: Split, retried: bool, guess: Guess | None = None
-    ) -> Reading:
-        """`guess` gives the probe's idea of the rise, for work that has no backward pass."""
+    ) -> int | None:
+        """The peak. `guess` is the probe's estimate, for work that has no backward pass."""
         start, end = self._start, self._end
-        thrashing = self._is_thrashing(shape, 0 if retried else end.flushes - start.flushes)
-        self._last = shape, end.flushes
         if start.allocated is None or start.peak is None or end.peak is None:
-            return Reading(self._memory.peak, None, thrashing)
+            return self._memory.peak
         exact = end.peak > start.peak
         if highest := end.peak if exact and not retried else self._highest:
             rate = (highest - start.allocated) / load_of(shape, split.parts)
             self._rise_per_load[_class_of(shape, split)] = rate
         rise = self.expected_rise(shape, split) or (guess(shape, split) if guess else None)
-        peak = end.peak if exact or not rise else min(end.peak, round(start.allocated + rise))
-        return Reading(peak, rise, thrashing)
-
-    def _is_thrashing(self, shape: Shape, flushes: int) -> bool:
-        # One flush clears the cache of another shape, or of whatever ran between the batches.
-        flushes -= self._last != (shape, self._start.flushes)
-        thrashing = flushes > 0 and self._flushed_before
-        self._flushed_before = flushes > 0 and not thrashing
-        return thrashing
+        return end.peak if exact or not rise else min(end.peak, round(start.allocated + rise))

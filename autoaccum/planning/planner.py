@@ -13,7 +13,7 @@ from autoaccum.batch.prefetch import can_prefetch
 from autoaccum.memory.sizes import format_size
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.planning.budget import Budget
-from autoaccum.planning.gauge import Gauge, Reading
+from autoaccum.planning.gauge import Gauge
 from autoaccum.planning.grouping import Groups, group_by_length
 from autoaccum.planning.plan import Plan, Weighting
 from autoaccum.planning.policy import Policy, Shape, Split, ceil_div
@@ -23,10 +23,8 @@ from autoaccum.planning.setting import Auto
 logger = logging.getLogger("autoaccum")
 
 _READ_EVERY = 50  # Batches between readings of the free memory.
-_FORGIVE_EVERY = 500  # Batches, since what looked like a near miss may have been a brief shortage.
 _NOISE = 0.1  # Smaller changes in memory are ignored, so that the split is repeatable.
 _FINE_NOISE = 0.02  # The same, for a reading that is taken because something has changed.
-_WORTH_A_TRY = 1.25  # The least gain in parts for which the probe's word is doubted.
 _FEWEST_TO_PROBE = 4  # With fewer samples, the trials cost more than a retry.
 
 Reserve = Callable[[torch.device], int]  # Bytes that will soon be needed beside the micro-batches.
@@ -60,8 +58,6 @@ class Experience:
     room: float | None = None
     batches: int = 0
     occupants: int = 0  # The things that stay on the device, such as the optimizers' states.
-    stretch: float = 1.0  # How much more than the probe expects is thought to fit.
-    may_doubt: bool = True  # The probe.
 
 
 class Planner:
@@ -86,9 +82,8 @@ class Planner:
         self.changes_batch: bool | None = None  # Whether the work ever has, in place.
         self._memory, self._unit = budget.memory, unit
         self._spare = -_READ_EVERY, 0.0  # When the room for prefetching was read, and what it was.
-        self._reserved = self._least_saving = 0
+        self._least_saving = 0
         self._savings: dict[tuple[float, float | None], int] = {}  # As probed, by size and room.
-        self._has_less_room = False  # At the latest OOM, than the probe counted on.
         # The least split for the latest shape, which holds until the free memory matters.
         self._shape: Shape | None = None
         self._fewest, self._is_tight, self._is_crowded = 1, False, False
@@ -168,12 +163,6 @@ class Planner:
         )
         return Plan(rows, weighting, split, shape, prefetch=prefetch)
 
-    def ran_out(self) -> None:
-        """Comes after an OOM, once the attempt's memory is free again."""
-        if self._is_tight and self.known.room is not None:
-            room = (self._memory.usable() or 0) - self._reserved
-            self._has_less_room = room < self.known.room * (1 - _NOISE / 2)
-
     def record(
         self, batch: Batch | None, plan: Plan, failed: Split | None, retried: bool
     ) -> int | None:
@@ -182,23 +171,14 @@ class Planner:
         if batch is None or shape is None:
             return self._memory.peak
         if batch.refusal or batch.borrowed:
-            return self.gauge.finish(shape, split, retried).peak
-        reading = self.gauge.finish(shape, split, retried, self._probed_rise)
+            return self.gauge.finish(shape, split, retried)
+        peak = self.gauge.finish(shape, split, retried, self._probed_rise)
         self.known.batches += 1
-        if self.known.batches % _FORGIVE_EVERY == 0:
-            self.known.costs.shares, self._shape = {}, None
         if failed:
-            self._learn_from_failure(shape, failed, split)
-        elif reading.thrashing and self.retries:
-            logger.info(
-                "The allocator is thrashing at %s %d: splitting finer", self.name, split.parts
-            )
-            self.known.policy.thrashed(shape, split)
+            self.known.policy.retried(shape, failed, split)
         else:
             self.known.policy.fitted(shape, split)
-            if not plan.trims:  # Its micro-batches may be far smaller than its split's.
-                self._doubt_the_probe(shape, split, reading)
-        return reading.peak
+        return peak
 
     def _has_room_for(self, more: float, shape: Shape, split: Split, reserve: Reserve) -> bool:
         """Whether `more` bytes are known to fit beside the micro-batches."""
@@ -213,14 +193,8 @@ class Planner:
 
     def _read_room(self, reserve: Reserve, noise: float = _NOISE) -> None:
         if (usable := self._memory.usable()) is not None:
-            self._reserved = reserve(self.budget.device)
-            room = usable - self._reserved
+            room = usable - reserve(self.budget.device)
             if self.known.room is None or not math.isclose(room, self.known.room, rel_tol=noise):
-                # A higher reading may only confirm what the stretch had found.
-                before = self.known.room or 0
-                self.known.stretch = (
-                    max(1.0, self.known.stretch * before / room) if room > before > 0 else 1.0
-                )
                 self.known.room = room
 
     def _probed_rise(self, shape: Shape, split: Split) -> float | None:
@@ -229,7 +203,7 @@ class Planner:
     def _capacity(self, shape: Shape) -> float:
         """How many units the probe expects to fit."""
         assert isinstance(self.setting, Auto) and self.known.room is not None
-        share = self.known.costs.share(shape.size) * (1 - self.setting.headroom)
+        share = 1 - self.setting.headroom
         return self.known.costs.capacity(shape.size, self.known.room) * share
 
     def _is_overfull(self, shape: Shape) -> bool:
@@ -264,38 +238,4 @@ class Planner:
         capacity = self._capacity(shape)
         self._is_tight = capacity < AMPLE * shape.units
         self._is_crowded = capacity < 2 * shape.units
-        return parts_for(shape.units, capacity * self.known.stretch, self._unit)
-
-    def _learn_from_failure(self, shape: Shape, failed: Split, fitted: Split) -> None:
-        if self.known.stretch > 1:  # It was a try beyond the probe's split, which still stands.
-            self._stretch_to(shape, ceil_div(shape.units, fitted.parts))
-            self.known.may_doubt = False
-            return
-        as_probed = self._is_tight and failed.parts == self._fewest and not self._has_less_room
-        if as_probed and not fitted.saving:
-            used = ceil_div(shape.units, failed.parts) / self._capacity(shape)
-            if self.known.costs.step_back(shape.size, used):
-                self._shape = None
-                return
-        self.known.policy.retried(shape, failed, fitted)
-
-    def _doubt_the_probe(self, shape: Shape, split: Split, reading: Reading) -> None:
-        """Tries a coarser split if a real step's peak shows that the device could hold one.
-
-        The reading of the free memory may be too low, or the probe's cost too high. One failed try
-        settles it.
-        """
-        due = self.known.may_doubt and self.known.batches % _READ_EVERY == 0
-        if not (due and self._is_tight and split.parts == self._fewest and reading.rise):
-            return
-        assert isinstance(self.setting, Auto) and reading.peak is not None
-        room = (self._memory.ceiling() or 0) - (reading.peak - reading.rise)
-        units = (
-            ceil_div(shape.units, split.parts) * room / reading.rise * (1 - self.setting.headroom)
-        )
-        if parts_for(shape.units, units, self._unit) * _WORTH_A_TRY < split.parts:
-            self._stretch_to(shape, units)
-
-    def _stretch_to(self, shape: Shape, units: float) -> None:
-        self.known.stretch = max(1.0, (int(units) + 0.5) / self._capacity(shape))
-        self._shape = None
+        return parts_for(shape.units, capacity, self._unit)

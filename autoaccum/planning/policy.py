@@ -95,12 +95,6 @@ class Policy:
             self.best, self.good = max(self.best, self.good), 0.0
         self.good, self.bad, self.relieved = max(self.good, good), bad, False
 
-    def thrashed(self, shape: Shape, split: Split) -> None:
-        """Learns from a step that finished, but only because the allocator kept flushing."""
-        largest = ceil_div(shape.units, split.parts)
-        if largest > 1:
-            self.retried(shape, split, Split(ceil_div(shape.units, largest * 3 // 4)))
-
     def _note_saving(self, size: float, level: int) -> None:
         """No smaller size needs more than this, and no larger one less."""
         known = {s: min(n, level) if s <= size else n for s, n in self.savings.items()}

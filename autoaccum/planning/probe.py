@@ -16,8 +16,6 @@ Cost = list[tuple[float, float]]
 AMPLE = 4  # So that a rough bound still holds when memory shrinks or batches grow.
 _NEAR = 1.1  # Sizes this close to a measured one are extrapolated from it.
 _BRACKET = 2.5  # Sizes between two measured ones this close are interpolated.
-_NEAR_MISS = 0.75
-_STEP_BACK = 0.9
 
 
 def measure(run: Callable[[int], None], samples: int, rooms: Mapping[torch.device, float]) -> Cost:
@@ -86,8 +84,6 @@ class Costs:
     by_size: dict[float, Cost] = field(default_factory=dict)
     failed_from: float = math.inf
     rough: list[float] = field(default_factory=list)  # The sizes that may have only a bound.
-    # The share of the expected capacity that is trusted, from each size at which it failed.
-    shares: dict[float, float] = field(default_factory=dict)
 
     def note(self, shape: Shape, cost: Cost | None, room: float) -> None:
         if cost is None:
@@ -96,16 +92,6 @@ class Costs:
         self.by_size[shape.size] = cost
         if units_within(cost, room) >= AMPLE * shape.units:
             self.rough.append(shape.size)
-
-    def share(self, size: float) -> float:
-        return min((s for known, s in self.shares.items() if known <= size * _NEAR), default=1.0)
-
-    def step_back(self, size: float, used: float) -> bool:
-        """Learns from an OOM at this share of what was trusted, if gaps in memory explain it."""
-        share = self.share(size) * used
-        if is_near_miss := used <= 1 and share > _NEAR_MISS:
-            self.shares[size] = share * _STEP_BACK
-        return is_near_miss
 
     def forget_rough(self) -> None:
         while self.rough:

@@ -36,7 +36,7 @@ class Placement:
     def choose(self, size: int) -> torch.device | None:
         """The place for `size` bytes, after a backward pass. None if there is none."""
         budget, rise = self._budget, self.rise
-        peak, _, allocated = budget.memory.usage()
+        peak, allocated = budget.memory.usage()
         if rise is None and peak is not None and allocated is not None:
             rise = peak - allocated  # No pass so far has taken more.
         if self.fits_on_device(size, rise):

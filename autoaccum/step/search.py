@@ -49,7 +49,6 @@ class Search:
         if batch is None:
             raise torch.OutOfMemoryError(failure.text)  # With no batch, there is nothing to split.
         self._failed.append(split)
-        self._planner.ran_out()
         if failure.doubtful:
             self._doubtful.append(failure.doubtful)
             if len(self._doubtful) > _DOUBTFUL_RETRIES or is_finest or batch.refusal:

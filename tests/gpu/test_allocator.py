@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Trainer, memory_limit
-from autoaccum.memory import host, nvml, segments
+from autoaccum.memory import host, segments
 from tests import emulator
 from tests.gpu.support import CUDA, in_new_process, limit, on_card, room_for, wide, without_values
 from tests.support import MIB, NO_PROBE, assert_matches, classification, cross_entropy, unsplit
@@ -138,18 +138,6 @@ def test_an_enclosing_limit_is_named_when_nothing_fits():
         Accumulator(wide(), mean_of).backward(torch.zeros(1, 20_000, 4).double())
 
 
-def test_others_allocations_between_steps_leave_the_split_alone():
-    model, batch, splits = wide(), classification(2000), []
-    with without_values(), room_for(400):
-        accumulator = Accumulator(model, grad_accum=NO_PROBE, reduction="mean")
-        flushes = torch.cuda.memory_stats()["num_alloc_retries"]
-        for step in range(20):
-            splits.append(accumulator.backward(batch).grad_accum)
-            torch.empty((140 + 4 * step) * MIB, dtype=torch.uint8, device=CUDA)
-    assert torch.cuda.memory_stats()["num_alloc_retries"] > flushes + 8
-    assert set(splits) == {1}
-
-
 @pytest.mark.parametrize("spare_mib", [48, 80, 144])
 def test_no_oom_follows_the_probe_under_a_small_limit(spare_mib):
     model, batch, size = wide(), classification(4000), limit(spare_mib)
@@ -174,28 +162,6 @@ def test_a_small_step_after_a_large_one_reports_its_own_peak(grad_accum):
     assert estimates == pytest.approx([exact] * 2, rel=0.05)
     torch.cuda.reset_peak_memory_stats()
     assert evaluation == pytest.approx(accumulator.evaluate([small]).peak_memory, rel=0.05)
-
-
-def test_a_split_that_a_low_reading_made_too_fine_grows_back(monkeypatch):
-    model, batch = wide(), classification(2000)
-    torch.cuda.empty_cache()
-    monkeypatch.setattr(nvml, "free_bytes", lambda device: 64 * MIB)
-    with without_values():
-        accumulator = Accumulator(model, reduction="mean")
-        reports = [accumulator.backward(batch) for _ in range(55)]
-    assert reports[0].grad_accum > 2
-    assert reports[-1].grad_accum == 1
-    assert not any(report.retries for report in reports)
-
-
-@pytest.mark.emulated
-def test_a_true_low_reading_is_doubted_once():
-    model, batch = wide(), classification(4000)
-    with without_values(), emulator.other_process(torch.cuda.mem_get_info()[0] / MIB - 340):
-        accumulator = Accumulator(model, reduction="mean")
-        reports = [accumulator.backward(batch) for _ in range(104)]
-    assert [step for step, report in enumerate(reports) if report.retries] == [50]
-    assert reports[-1].grad_accum == reports[0].grad_accum > 1
 
 
 def train_beside_a_page_cache():

@@ -114,35 +114,6 @@ def test_a_rough_bound_from_a_tiny_batch_does_not_split_a_large_one():
     assert [accumulator.backward(classification(n)).grad_accum for n in (4, 2000)] == [1, 1]
 
 
-def test_thrashing_changes_the_next_split_and_repeats_no_step(monkeypatch):
-    flushes, sizes = [0], []
-    monkeypatch.setattr(devices.CpuMemory, "usage", lambda self: devices.Usage(None, flushes[0]))
-
-    def loss(model, x):
-        sizes.append(len(x))
-        flushes[0] += len(x) > 12
-        return toy_loss(model, x)
-
-    accumulator = Accumulator(Toy(), loss, grad_accum=Auto(probe=False), reduction="mean")
-    reports = [accumulator.backward(numbers(1, 16)) for _ in range(6)]
-    assert [report.grad_accum for report in reports] == [1, 1, 1, 2, 2, 2]
-    assert sum(sizes) == 6 * 16
-
-
-def test_flushes_that_follow_other_codes_are_no_thrashing(monkeypatch):
-    flushes = [0]
-    monkeypatch.setattr(devices.CpuMemory, "usage", lambda self: devices.Usage(None, flushes[0]))
-
-    def loss(model, x):
-        flushes[0] += 1
-        return toy_loss(model, x)
-
-    accumulator = Accumulator(Toy(), loss, grad_accum=Auto(probe=False), reduction="mean")
-    for _ in range(8):
-        assert accumulator.backward(numbers(1, 16)).grad_accum == 1
-        flushes[0] += 1
-
-
 class Hoarder(torch.optim.Optimizer):
     def __init__(self, parameters, copies):
         super().__init__(parameters, {"copies": copies})
@@ -197,17 +168,6 @@ def test_the_estimate_measures_an_unknown_optimizer(copies):
     estimate = estimate_memory(model, classification(4), optimizer)
     assert estimate.optimizer_state == copies * estimate.weights
     assert not optimizer.state
-
-
-def test_a_near_miss_of_the_probe_costs_a_little_and_not_half():
-    model, batch = mlp(hidden=512), classification(1000)
-    probed = Accumulator(model, memory_limit="1MiB").backward(batch).grad_accum
-    fail_in(model[0], lambda rows: rows >= 1000 // probed)
-    model.zero_grad()
-    accumulator = Accumulator(model, memory_limit="1MiB")
-    first, second = (accumulator.backward(batch) for _ in range(2))
-    assert (first.retries, second.retries) == (1, 0)
-    assert probed < second.grad_accum <= 1.25 * probed
 
 
 @pytest.mark.parametrize(("visible", "steps"), [(True, 80), (False, 500)])
