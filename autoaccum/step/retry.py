@@ -46,18 +46,15 @@ class Step:
         self._most_parts = self._retries = 0
         self._peak: int | None = None
 
-    def run(
-        self, work: Pass, batch: Batch | None, least: Split | None = None, exactly: bool = False
-    ) -> tuple[Split, Snapshot]:
-        """Choose a split, try, roll back, double, try again. Gives what it ran at, and from."""
+    def run(self, work: Pass, batch: Batch | None) -> Split:
+        """Choose a split, try, roll back, double, try again. Gives what it ran at."""
         transaction, planner, strategy = self.transaction, self.planner, self._strategy
         self._model.buffer_changes.count_batch()
         with planner.budget.limited():
             before = transaction.open(batch)
             planner.gauge.start()
             ladder = Ladder(work, transaction, planner, batch, before)
-            split = least if least and exactly else self._first_split(work, batch, before, ladder)
-            split = max(split, least or split)
+            split = self._first_split(work, batch, before, ladder)
             search, trimmer = None, self._trimmer(work, batch)
             while True:
                 plan = self._plan(batch, strategy.agree_on(split), before, trimmer, not search)
@@ -72,7 +69,7 @@ class Step:
             self._record(batch, plan, search)
             if trimmer:
                 trimmer.commit()
-        return plan.split, before
+        return plan.split
 
     @contextlib.contextmanager
     def reading(self, batches: Iterable[Any]) -> Iterator[Iterator[Batch | None]]:

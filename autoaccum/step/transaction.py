@@ -151,14 +151,6 @@ class Transaction:
             return "keeping the float32 sums on the host"
         return self.way.make_room(last_resort) if self.way else None
 
-    def start_over(self) -> None:
-        """Forgets the committed batches of a stream that has to run again."""
-        assert self.backward and self._start
-        self.totals = Totals()
-        self.backward.gradients.drop_held()
-        self.outputs.clear()
-        self._start.restore()
-
     def _may_settle(self, plan: Plan) -> bool:
         """Whether nothing that could fail or warn on this rank alone is left after the totals."""
         assert self.way and self.backward

@@ -45,7 +45,7 @@ def step(planner, shape, limit):
     model = TrackedModel(nn.Identity(), None, "fp32")
     transaction = Transaction(model, Strategy(), Outputs(), is_stream=False)
     with transaction:
-        split, _ = Step(transaction, planner, reader).run(work, reader.read(torch.empty(shape)))
+        split = Step(transaction, planner, reader).run(work, reader.read(torch.empty(shape)))
     return split.parts, work.failures
 
 

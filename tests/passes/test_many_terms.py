@@ -1,4 +1,4 @@
-"""The many terms of a stream share a backward pass, and still give the unsplit gradient."""
+"""A loss with many terms gives the unsplit gradient over several batches."""
 
 import copy
 import itertools
@@ -8,13 +8,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from autoaccum import Accumulator, Auto, Loss, SplitWarning
-from autoaccum.passes import backlog
+from autoaccum import Accumulator, Auto, Loss
 from tests.step.test_transaction import FailOnce
 from tests.support import (
     assert_matches,
     each_device,
-    fail_in,
     gradient,
     mlp,
     on_device,
@@ -27,10 +25,10 @@ device = each_device()
 STEPS = 6
 
 
-def sequences(samples, ignored=True):
+def sequences(samples):
     """The first four samples have every label, so the counts part only in a later batch."""
     x, y = torch.randn(samples, STEPS, 4, dtype=torch.float64), torch.randint(3, (samples, STEPS))
-    for step in range(1, STEPS if ignored else 0):
+    for step in range(1, STEPS):
         y[4 + step :: 2, step] = -100
     return x, y
 
@@ -60,48 +58,21 @@ def declared(model, batch):
     return [Loss(total / STEPS, (y >= 0).sum()) for total, y in entropies]
 
 
-def is_checking():
-    return torch._C._len_torch_function_stack() > 0
-
-
 def run(model, loss, batches, grad_accum=2):
-    """The report, and the backward passes of the step beside those of its checks."""
-    checking, accumulator = [], Accumulator(model, loss, grad_accum=grad_accum)
-    accumulator.backward_all(in_batches(sequences(4), 4))  # The first step also studies the loss.
-    model.zero_grad()
-    weight = model[0].weight
-    with weight.register_post_accumulate_grad_hook(lambda _: checking.append(is_checking())):
-        return accumulator.backward_all(batches), checking.count(False)
+    return Accumulator(model, loss, grad_accum=grad_accum).backward_all(batches)
+
+
+def sums_beside_means(model, batch):
+    return mse(model, batch) + summed(model, batch)
 
 
 @pytest.mark.parametrize("container", [list, iter])
-@pytest.mark.parametrize(
-    ("loss", "ignored"), [(mse, True), (summed, True), (entropy, False), (selected, False)]
-)
-def test_terms_whose_counts_stay_in_proportion_take_one_pass(loss, ignored, container):
-    model, batch = mlp(), sequences(13, ignored)
-    report, passes = run(model, loss, container(in_batches(batch, [4, 6, 3])))
-    assert_matches(report, model, unsplit(model, loss, batch))
-    assert passes == 3 * 2
-
-
-@pytest.mark.parametrize("container", [list, iter])
-@pytest.mark.parametrize("loss", [entropy, selected, masked, declared])
-def test_terms_whose_counts_part_in_a_later_batch_take_two(loss, container):
+@pytest.mark.parametrize("loss", [entropy, selected, masked, declared, sums_beside_means])
+def test_each_term_is_divided_by_its_own_count(loss, container):
     model, batch = mlp(), sequences(12)
-    report, passes = run(model, loss, container(in_batches(batch)))
+    report = run(model, loss, container(in_batches(batch)))
     assert_matches(report, model, unsplit(model, entropy if loss is declared else loss, batch))
-    assert (passes, report.samples) == (2 * 3 * 2, 12)
-
-
-def test_sums_beside_means_take_one_pass_more():
-    def loss(model, batch):
-        return mse(model, batch) + summed(model, batch)
-
-    model, batch = mlp(), sequences(12)
-    report, passes = run(model, loss, in_batches(batch))
-    assert_matches(report, model, unsplit(model, loss, batch))
-    assert passes == 2 * 3 * 2
+    assert report.samples == 12
 
 
 def test_a_step_without_any_label_adds_nothing():
@@ -109,15 +80,6 @@ def test_a_step_without_any_label_adds_nothing():
     batch[1][:, -1] = -100
     run(model, entropy, in_batches(batch))
     assert relative_error(gradient(model), unsplit(model, entropy, batch)[1]) < 1e-9
-
-
-@pytest.mark.parametrize("kept", [0, 1, 2])
-def test_a_stream_too_long_to_keep_is_still_exact(kept, monkeypatch):
-    monkeypatch.setattr(backlog, "MOST_BYTES", (kept + 0.5) * backlog._PER_BATCH)
-    model, batch = mlp(), sequences(16)
-    report, passes = run(model, entropy, in_batches(batch))
-    assert_matches(report, model, unsplit(model, entropy, batch))
-    assert passes == (kept + 4 * STEPS) * 2
 
 
 def test_inputs_get_their_own_gradients():
@@ -135,7 +97,7 @@ def test_a_loader_may_fill_the_same_memory_again():
             yield tuple(buffer.copy_(t) for buffer, t in zip(buffers, part, strict=True))
 
     model, batch = mlp(), sequences(12)
-    assert_matches(run(model, entropy, batches())[0], model, unsplit(model, entropy, batch))
+    assert_matches(run(model, entropy, batches()), model, unsplit(model, entropy, batch))
 
 
 def test_a_loss_may_change_its_batch_in_place():
@@ -145,11 +107,11 @@ def test_a_loss_may_change_its_batch_in_place():
     model, (x, y) = mlp(), sequences(12)
     expected = unsplit(model, entropy, (x * 2, y))
     batches = (on_device((rows.clone(), labels)) for rows, labels in in_batches((x, y)))
-    assert_matches(run(model, loss, batches, 1)[0], model, expected)
+    assert_matches(run(model, loss, batches, 1), model, expected)
 
 
 @pytest.mark.filterwarnings("ignore:BatchNorm")
-def test_a_second_run_leaves_dropout_buffers_and_outputs_as_one_would():
+def test_dropout_buffers_and_outputs_are_those_of_a_plain_loop():
     def batches():
         torch.manual_seed(1)
         for x, y in in_batches(batch):
@@ -165,39 +127,6 @@ def test_a_second_run_leaves_dropout_buffers_and_outputs_as_one_would():
     assert relative_error(gradient(model), gradient(twin)) < 1e-9
     assert all(map(torch.equal, model.buffers(), twin.buffers()))
     assert all(torch.equal(torch.rand_like(number), number) for number in following)
-
-
-def test_counts_that_are_drawn_anew_in_each_run_are_those_of_the_last():
-    def loss(model, batch):
-        labels = batch[1].where(on_device(torch.rand(batch[1].shape, generator=own)) < 0.7, -100)
-        return declared(model, (batch[0], labels)), labels
-
-    model, batch, own = mlp(), sequences(12), torch.Generator()
-    report = run(model, loss, in_batches(batch))[0]
-    assert_matches(report, model, unsplit(model, entropy, (batch[0], report.outputs)))
-
-
-def test_a_loss_that_the_loader_changes_is_warned_about():
-    def batches():
-        for weights[0], part in enumerate(in_batches(sequences(12)), 1):
-            yield part
-
-    weights = [1]
-    with pytest.warns(SplitWarning, match="changes while they are read"):
-        run(mlp(), lambda m, b: entropy(m, (b[0] * weights[0], b[1])), batches())
-
-
-@pytest.mark.parametrize("failing", [1, 4])
-def test_an_oom_in_either_run_retries_its_batch(failing):
-    model, batch, calls = mlp(), sequences(12), itertools.count()
-    expected, accumulator = (
-        unsplit(model, entropy, batch),
-        Accumulator(model, entropy, grad_accum=Auto(probe=False)),
-    )
-    with fail_in(model, lambda _: not is_checking() and next(calls) == failing, "backward"):
-        report = accumulator.backward_all(in_batches(batch))
-    assert_matches(report, model, expected)
-    assert report.retries == 1
 
 
 def test_an_oom_at_any_allocation_is_retried_or_cured():
