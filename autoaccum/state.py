@@ -29,7 +29,7 @@ _POLICY = _same("good", "bad", "wait", "relieved", "best", "savings")
 _COSTS = _same("by_size", "failed_from", "rough")
 _RULE = _same("reduction", "opened", "constant", "named")
 _ROLE = _same("kind", "inverted", "offset", "floor", "mask", "untested", "unit")
-_TRIMMING = _same("steps", "allowed", "widest", "refused", "tries")
+_TRIMMING = _same("steps", "widest", "refused", "tries") | {"output_counts": "allowed"}
 _TRUST = _same("doubt", "suspicion", "samples", "rechecks")
 _TRUST_SETS = _same("confirmed", "structures", "graphs")
 

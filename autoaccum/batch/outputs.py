@@ -32,18 +32,21 @@ class Outputs:
     def add(self, output: Any, samples: int) -> None:
         self._parts.append((output, samples))
 
-    def restore_order(self, cuts: Sequence[Rows], widen: Callable[[Any, int], Any] | None) -> None:
+    def restore_order(self, cuts: Sequence[Rows], check: Callable[[Any, int], None] | None) -> None:
         """Joins the attempt's outputs in their batch's order, given each micro-batch's samples.
 
-        `widen(outputs, index)` gives one's back the columns that it lost.
+        `check(outputs, samples)` raises if a micro-batch's outputs are not as expected.
         """
         parts, order = self._parts[self._committed :], np.r_[tuple(cuts)].argsort().tolist()
         if not parts:
             return
         if len(parts) != len(cuts):
             raise ValueError("Only some micro-batches gave outputs, so they have no order.")
+        if check:
+            for part in parts:
+                check(*part)
         with uncounted() if self.offloading else contextlib.nullcontext():
-            outputs = [widen(own, i) if widen else own for i, (own, _) in enumerate(parts)]
+            outputs = [own for own, _ in parts]
             output = _reordered(joined(outputs, [samples for _, samples in parts]), order)
         self._parts[self._committed :] = [(output, len(order))]
 

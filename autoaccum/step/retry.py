@@ -167,8 +167,8 @@ class Step:
             ):
                 result = work.run(micro_batches)
                 if trimmer or (plan.rows and not isinstance(plan.rows[0], slice)):
-                    widen = partial(trimmer.widen, plan) if trimmer else None
-                    self.transaction.outputs.restore_order(plan.rows, widen)
+                    check = trimmer.check_outputs if trimmer else None
+                    self.transaction.outputs.restore_order(plan.rows, check)
                 elif batch and batch.lengths is not None:
                     self.transaction.outputs.repack(
                         [int(batch.lengths[r].sum()) for r in plan.rows]

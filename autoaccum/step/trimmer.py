@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
-from autoaccum.batch.batch import Batch, MicroBatch, count_rows
+from autoaccum.batch.batch import Batch, MicroBatch
+from autoaccum.batch.containers import tensors_in
 from autoaccum.batch.padding import Padding
 from autoaccum.checks.way import Way
 from autoaccum.internals.modes import replays_cuda_graphs
@@ -16,7 +17,6 @@ from autoaccum.planning.planner import Planner
 from autoaccum.planning.policy import Split
 from autoaccum.rollback.snapshot import Snapshot
 from autoaccum.trimming.verdicts import Trimming
-from autoaccum.trimming.widening import widened
 
 
 @runtime_checkable
@@ -82,9 +82,11 @@ class Trimmer:
             self._error = type(error).__name__
             raise Replan("a trimmed micro-batch failed") from None
 
-    def widen(self, plan: Plan, outputs: Any, index: int) -> Any:
-        widening = self._known.allowed[self._kind]
-        return widened(outputs, widening, plan.trims[index], count_rows(plan.rows[index]))
+    def check_outputs(self, outputs: Any, rows: int) -> None:
+        tensors = list(tensors_in(outputs))
+        has_other_rows = any(tensor.ndim and len(tensor) != rows for tensor in tensors)
+        if len(tensors) != self._known.allowed[self._kind] or has_other_rows:
+            raise ValueError("The outputs are not those that were checked.")
 
     def commit(self) -> None:
         """Only now is it clear that trimming was at fault, and not the batch."""

@@ -1,1 +1,1 @@
-"""Decides whether padding may be trimmed, and hides that from the outputs."""
+"""Decides whether padding may be trimmed."""

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from autoaccum.batch.batch import Batch, MicroBatch
-from autoaccum.batch.containers import on_host
+from autoaccum.batch.containers import on_host, tensors_in
 from autoaccum.batch.padding import Padding, Trim
 from autoaccum.internals import engine
 from autoaccum.internals.deterministic import Deterministic
@@ -31,7 +31,7 @@ from autoaccum.loss.totals import Totals
 from autoaccum.memory.oom import recognise, release_frames
 from autoaccum.planning.plan import Replan
 from autoaccum.rollback.snapshot import Snapshot
-from autoaccum.trimming.widening import Widening, find_widening
+from autoaccum.trimming.outputs import are_unchanged
 
 Read = Callable[[MicroBatch], tuple[list[Term], Any]]  # Its terms, and what the user would get.
 
@@ -58,21 +58,21 @@ class Trial:
     read: Read
     before: Snapshot
 
-    def run(self, skip: int) -> Widening | None:
-        """How outputs get their width back, or None if no rows show it. It leaves no trace."""
+    def run(self, skip: int) -> int | None:
+        """How many output tensors were compared, or None if no rows show it. It leaves no trace."""
         self.before.buffers.watch_frozen()
         try:
             for rows in _windows(self.padding, skip):
-                if (widening := self._try(rows)) is not None:
-                    return widening
+                if (compared := self._try(rows)) is not None:
+                    return compared
             return None
         finally:
             self.before.restore()
 
-    def _try(self, rows: list[int]) -> Widening | None:
+    def _try(self, rows: list[int]) -> int | None:
         while True:
             try:
-                return self._widening_for(rows)
+                return self._compare(rows)
             except Replan:
                 continue
             except Differs:
@@ -83,7 +83,7 @@ class Trial:
                 release_frames(error)
                 return None
 
-    def _widening_for(self, rows: list[int]) -> Widening | None:
+    def _compare(self, rows: list[int]) -> int | None:
         trim = self.padding.trim(rows)
         # In reverse too, since grouping changes the order.
         padded, trimmed = self._run(rows), self._run(rows[::-1], trim)
@@ -93,10 +93,9 @@ class Trial:
         if is_declared and self.batch.samples > 1 and not self._regroups(max(2, len(rows) + 1)):
             return None
         tolerance = self.objective.tolerance()
-        widening = find_widening(padded.outputs, trimmed.outputs, trim, len(rows), tolerance)
-        if widening is None:
+        if not are_unchanged(padded.outputs, trimmed.outputs, len(rows), tolerance):
             raise Differs("that changes an output")
-        return widening
+        return len(list(tensors_in(padded.outputs)))
 
     def _regroups(self, count: int) -> bool:
         """No other check sees a declared loss, which may be right only for rows in their order."""

@@ -12,7 +12,6 @@ from autoaccum.loss.trust import is_due
 from autoaccum.planning.plan import Replan
 from autoaccum.rollback.snapshot import Snapshot
 from autoaccum.trimming.trial import Differs, Read, Trial
-from autoaccum.trimming.widening import Widening
 
 logger = logging.getLogger("autoaccum")
 
@@ -27,7 +26,7 @@ class Trimming:
 
     objective: Objective
     steps: int = 0  # In which trimming would have paid.
-    allowed: dict[int, Widening] = field(default_factory=dict)
+    allowed: dict[int, int] = field(default_factory=dict)  # How many output tensors were compared.
     widest: dict[int, list[int]] = field(default_factory=dict)  # Of those that were tried.
     refused: set[int] = field(default_factory=set)
     tries: int = 0
@@ -68,14 +67,14 @@ class Trimming:
         if (is_known and not is_due(self.steps)) or self.tries >= _MOST_TRIES:
             return is_known
         try:
-            widening = Trial(self.objective, batch, padding, read, before).run(skip=self.tries)
+            compared = Trial(self.objective, batch, padding, read, before).run(skip=self.tries)
         except Differs as differs:
             self.refuse(kind, str(differs))
             return False
-        if widening is None:
+        if compared is None:
             self.tries += 1
             return is_known
-        self.allowed[kind], self.widest[kind] = widening, widest
+        self.allowed[kind], self.widest[kind] = compared, widest
         return True
 
 

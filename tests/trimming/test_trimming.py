@@ -194,10 +194,9 @@ def test_max_microbatch_size_still_holds():
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
-def test_outputs_come_back_in_order_and_at_full_width(side):
+def test_outputs_come_back_in_order(side):
     def loss(model, batch):
-        losses = by_token(model, batch)
-        outputs = {"losses": losses, "labels": batch["labels"], "sums": losses.sum(1)}
+        outputs = {"lengths": batch["attention_mask"].sum(1), "sums": by_token(model, batch).sum(1)}
         return next_token(model, batch), outputs | {"names": batch["names"]}
 
     model, batch = Reader(), text(side=side) | {"names": list("abcdefghijkl")}
@@ -213,13 +212,23 @@ def test_outputs_come_back_in_order_and_at_full_width(side):
 @pytest.mark.parametrize(
     "output", [lambda logits: logits, lambda x: x.mean().detach(), lambda x: x.flatten(0, 1)]
 )
-def test_nothing_is_trimmed_if_an_output_has_values_in_the_padding(output, caplog):
+def test_nothing_is_trimmed_if_an_output_depends_on_the_width(output, caplog):
     def loss(model, batch):
         return next_token(model, batch), output(model(batch))
 
     with caplog.at_level(logging.INFO, "autoaccum"):
         assert run(loss, text(), reference=next_token)[1] == [(12, WIDTH)]
     assert caplog.text.count("Padding is not trimmed, because that changes an output") == 1
+
+
+def test_masked_losses_by_token_come_back_untrimmed():
+    def loss(model, batch):
+        return next_token(model, batch), by_token(model, batch)
+
+    model, batch = Reader(), text()
+    report, shapes = run(loss, batch, model, next_token)
+    assert shapes == [(12, WIDTH)]
+    assert relative_error(report.outputs, by_token(model, on_device(batch))) < 1e-12
 
 
 @pytest.mark.parametrize("reads_padding", [False, True])
