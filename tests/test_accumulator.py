@@ -13,7 +13,6 @@ from torch import nn
 
 import autoaccum
 from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Loss, SplitWarning
-from autoaccum.rollback.rng import RNGState
 from tests.support import (
     KIB,
     MIB,
@@ -502,16 +501,3 @@ def test_an_oom_from_the_loader_is_not_retried():
     with pytest.raises(torch.OutOfMemoryError):
         Accumulator(model, toy_loss).backward_all(batches())
     assert model.w.grad is None
-
-
-@cpu_only
-def test_numpys_spare_normal_deviate_survives_one_rollback_inside_another():
-    np.random.seed(0)
-    np.random.randn()  # They are made in pairs.
-    outer, spare = RNGState(), np.random.randn()
-    RNGState()
-    outer.restore()
-    inner = RNGState()
-    np.random.randn()
-    inner.restore()
-    assert np.random.randn() == spare

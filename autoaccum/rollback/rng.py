@@ -1,7 +1,6 @@
 """Saves and restores the state of the random number generators."""
 
 import contextlib
-import ctypes
 import pickle
 import random
 from collections.abc import Iterator, Sequence
@@ -10,39 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-
-class _NumpyState:
-    """NumPy takes 50 µs to hand over its state, so it is asked only when that has moved."""
-
-    _MT19937_BYTES = 625 * 4
-
-    def __init__(self) -> None:
-        self._generator: Any = None
-        self._live: Any = None  # A window on the generator's own memory.
-        self._last: tuple[bytes, Any] = (b"", None)
-
-    def read(self) -> Any:
-        generator = np.random.mtrand.get_bit_generator()
-        if generator is not self._generator:
-            if type(generator) is not np.random.MT19937:
-                return np.random.get_state(legacy=False)
-            window = ctypes.c_char * self._MT19937_BYTES
-            self._generator = generator
-            self._live = window.from_address(generator.ctypes.state_address)
-        raw, last = self._live.raw, self._last
-        # A spare normal deviate can be used up without moving the generator.
-        if raw != last[0] or last[1]["has_gauss"]:
-            last = self._last = (raw, np.random.get_state(legacy=False))
-        return last[1]
-
-    def write(self, state: Any) -> None:
-        # A state with a spare deviate is read anew each time, so it is never passed over here.
-        if state is not self._last[1] or self.read() is not state:
-            np.random.set_state(state)
-            self._last = (b"", None)
-
-
-_numpy_state = _NumpyState()
 _WITHOUT_OWN_GENERATOR = ("cpu", "meta")
 
 
@@ -59,11 +25,11 @@ class RNGState:
 
     def __init__(self, devices: Sequence[torch.device] = ()) -> None:
         self._devices = devices = [d for d in devices if d.type not in _WITHOUT_OWN_GENERATOR]
-        self.state = {
+        self.state: dict[str, Any] = {
             "torch": torch.default_generator.get_state(),
             "devices": [_repeatable_state(device) for device in devices],
             "python": random.getstate(),
-            "numpy": _numpy_state.read(),
+            "numpy": np.random.get_state(legacy=False),
         }
 
     @classmethod
@@ -77,7 +43,7 @@ class RNGState:
         for device, state in zip(self._devices, self.state["devices"], strict=False):
             torch.get_device_module(device).set_rng_state(state, device)
         random.setstate(self.state["python"])
-        _numpy_state.write(self.state["numpy"])
+        np.random.set_state(self.state["numpy"])
 
     def has_moved(self) -> bool:
         before, now = self.state, RNGState(self._devices).state
