@@ -2,14 +2,12 @@
 
 A global hook would slow every module down, make torch.compile warn, and could not replace a call.
 But each call first reads the module's `_compiled_call_impl`, where compiled code does not look, so
-a descriptor listens there. It stays for as long as an Accumulator does, since changing a class
-empties Python's caches.
+a descriptor listens there. It is on `nn.Module` only while an Accumulator's call runs.
 """
 
 import functools
 import operator
 import threading
-import weakref
 from typing import Any
 
 from torch import nn
@@ -49,23 +47,23 @@ class _Hook:
 
 thread, _hook = _Thread(), _Hook()
 interceptors: list[Any] = []  # Of all threads, since a GPU's backward pass has one of its own.
-_users: set[int] = set()
-
-
-def keep_for(user: object) -> None:
-    _users.add(id(user))
-    weakref.finalize(user, _release, id(user))
+_lock = threading.Lock()
+_running = 0  # Calls that need the descriptor. They may nest, or run in several threads.
 
 
 def install() -> None:
-    if nn.Module.__dict__[_NAME] is not _hook:
+    global _running
+    with _lock:
+        _running += 1
         setattr(nn.Module, _NAME, _hook)
 
 
-def _release(user: int) -> None:
-    _users.discard(user)
-    if not _users:
-        setattr(nn.Module, _NAME, None)
+def uninstall() -> None:
+    global _running
+    with _lock:
+        _running -= 1
+        if not _running:
+            setattr(nn.Module, _NAME, None)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -26,7 +26,6 @@ class ExternalModules:
         self._met: dict[int, weakref.ref[nn.Module]] = {}
         self._snapshots: list[weakref.ref[Snapshot]] = []
         self._grouping: tuple[GroupedBatchNorm, contextlib.ExitStack] | None = None
-        call_hook.keep_for(self)
 
     def __enter__(self) -> None:
         call_hook.install()
@@ -34,6 +33,7 @@ class ExternalModules:
 
     def __exit__(self, *_: object) -> None:
         call_hook.thread.listener, self._outer, self.in_loss = self._outer, None, False
+        call_hook.uninstall()
 
     @contextlib.contextmanager
     def grouping(self, batchnorm: GroupedBatchNorm, own: list[nn.Module]) -> Iterator[None]:

@@ -259,15 +259,13 @@ def test_a_module_first_met_in_compiled_code_adds_no_graph():
 
 
 @cpu_only
-def test_torch_is_as_it_was_once_no_accumulator_is_left():
+def test_torch_is_as_it_was_between_steps():
     check = """
-import gc, torch, autoaccum
+import torch, autoaccum
 before = dict(vars(torch.nn.Module))
 accumulator = autoaccum.Accumulator(torch.nn.Linear(2, 2))
 accumulator.backward((torch.ones(2, 2), torch.ones(2).long()))
 torch.jit.script(torch.nn.Linear(2, 2))
-del accumulator
-gc.collect()
 assert dict(vars(torch.nn.Module)) == before
 """
     subprocess.run([sys.executable, "-c", check], check=True)
