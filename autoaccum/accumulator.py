@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from autoaccum import state as saved
 from autoaccum.arguments import as_list
 from autoaccum.batch.containers import map_tensors
-from autoaccum.batch.outputs import DeviceOutputs, Outputs
-from autoaccum.batch.reader import BatchReader, SplitBatch
+from autoaccum.batch.merge import DeviceOutputs, Outputs
+from autoaccum.batch.split import BatchReader, SplitBatch
 from autoaccum.checks.caveats import Caveats
 from autoaccum.checks.way import KnownLoss, MayBeOneBatch, Way
 from autoaccum.internals.modes import eval_mode, with_gradients

@@ -5,7 +5,7 @@ import copy
 import math
 from typing import Any
 
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.split import BatchReader
 from autoaccum.checks.way import KnownLoss
 from autoaccum.layers.savings import ALL_BLOCKS
 from autoaccum.loss.terms import Role, Rule

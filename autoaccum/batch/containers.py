@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-import warnings
+import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -11,8 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from autoaccum.batch.ragged import graphs, sequences
-from autoaccum.errors import SplitWarning
 from autoaccum.memory.tracker import uncounted
 
 
@@ -81,8 +79,28 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(child)
 
 
-def is_ragged(value: Any) -> bool:
-    return isinstance(value, PackedSequence) or graphs.is_batch(value)
+def is_graph(value: Any) -> bool:
+    """Whether it is a PyTorch Geometric graph or batch. Whoever has one has imported PyG."""
+    return isinstance(value, getattr(sys.modules.get("torch_geometric.data.data"), "BaseData", ()))
+
+
+def map_all_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Like `map_tensors`, but also inside graphs and packed sequences."""
+
+    def apply(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        is_holder = isinstance(leaf, PackedSequence) or is_graph(leaf)
+        return _map_inside(apply, leaf) if is_holder else leaf
+
+    return map_leaves(apply, value)
+
+
+def _map_inside(function: Callable[[Any], Any], holder: Any) -> Any:
+    if not isinstance(holder, PackedSequence):
+        return copy.copy(holder).apply(function)  # PyG's `apply` works in place.
+    data, batch_sizes, *indices = holder  # `batch_sizes` must stay on the host.
+    return type(holder)(function(data), batch_sizes, *map(function, indices))
 
 
 def leaves_in(value: Any) -> Iterator[Any]:
@@ -91,8 +109,8 @@ def leaves_in(value: Any) -> Iterator[Any]:
         yield value
         if isinstance(value, PackedSequence):
             yield value.data
-        elif not isinstance(value, Tensor) and graphs.is_graph(value):
-            yield from leaves_in(graphs.fields(value))
+        elif not isinstance(value, Tensor) and is_graph(value):
+            yield from leaves_in([s[name] for s in value.stores for name in sorted(s.keys())])
     else:
         for _, child in items:
             yield from leaves_in(child)
@@ -113,10 +131,8 @@ def moved(value: Any, device: torch.device, duplicate: bool = False) -> Any:
             return tensor_on(leaf, device, duplicate)
         if isinstance(leaf, np.ndarray):
             return leaf.copy()  # Unlike a tensor, it would not show a change in place.
-        if isinstance(leaf, PackedSequence):
-            return sequences.with_tensors(move, leaf)
-        if graphs.is_graph(leaf):
-            return graphs.with_fields(move, leaf)
+        if isinstance(leaf, PackedSequence) or is_graph(leaf):
+            return _map_inside(move, leaf)
         if hasattr(leaf, "to") and not isinstance(leaf, nn.Module):
             return leaf.to(device)
         return leaf
@@ -130,84 +146,31 @@ def detached(value: Any) -> Any:
 
 def on_host(value: Any) -> Any:
     """A copy that holds no memory on the device, and none under a limit on the CPU."""
-
-    def to_host(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.detach().to("cpu", copy=True)
-        if isinstance(leaf, PackedSequence):
-            return sequences.with_tensors(to_host, leaf)
-        return graphs.with_fields(to_host, leaf) if graphs.is_graph(leaf) else leaf
-
     with uncounted():
-        return map_leaves(to_host, value)
+        return map_all_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
 
-def joined(parts: Sequence[Any], sizes: Sequence[int] | None) -> Any:
-    """Joins the outputs of micro-batches with `sizes` samples into the output of their batch.
-
-    Tensors are joined along their samples, lists with an item per sample end to end, and other
-    containers field by field. Tensors whose other dimensions differ come as a list of rows, and
-    any other value as a list with an entry per part. Without `sizes`, lists hold fields, and
-    samples lie along the first dimension.
-    """
-    first = parts[0]
-    if isinstance(first, Tensor | np.ndarray):
-        shapes = [tuple(part.shape) for part in parts]
-        axis = _sample_axis(shapes, sizes) if sizes and len(parts) > 1 else 0
-        if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
-            return [row for x in parts for row in (_moved_first(x, axis) if axis else x)]
-        if isinstance(first, np.ndarray):
-            return np.concatenate([np.atleast_1d(part) for part in parts], axis)
-        return torch.cat([torch.atleast_1d(part) for part in parts], axis)
-    if children(first) is None:
-        return None if first is None else list(parts)
-    if isinstance(first, list) and not _are_fields(parts, sizes):
-        return [item for part in parts for item in part]
-    columns = zip(*([value for _, value in children(part) or ()] for part in parts), strict=True)
-    return rebuilt(first, [joined(column, sizes) for column in columns])
-
-
-def _moved_first(array: Any, axis: int) -> Any:
-    return (np if isinstance(array, np.ndarray) else torch).moveaxis(array, axis, 0)
-
-
-def _sample_axis(shapes: list[tuple[int, ...]], sizes: Sequence[int]) -> int:
-    """Where the samples lie in tensors of these shapes. It warns if that is only a guess."""
-    ndim = min(map(len, shapes))
-    if ndim < 2:
-        return 0
-    extents = [[shape[axis] for shape in shapes] for axis in range(ndim)]
-    matches = [axis for axis, extent in enumerate(extents) if extent == list(sizes)]
-    has_whole_rows = all(rows % size == 0 for rows, size in zip(extents[0], sizes, strict=True))
-    first_varies = len(set(extents[0])) > 1
-    if matches and len(set(sizes)) > 1:  # Only the samples follow an uneven split.
-        axis, sure = matches[0], len(matches) == 1 or matches[0] == 0
-    elif 0 in matches:
-        axis, sure = 0, True
-    elif not matches:  # Rows of tokens or boxes, unless there are as many whatever the samples.
-        axis, sure = 0, ndim == 2 or has_whole_rows or first_varies
-    elif ndim == 2 or first_varies:  # Such rows may have as many columns as there are samples.
-        axis, sure = 0, ndim == 2 and first_varies
-    else:
-        axis, sure = matches[0], len(matches) == 1 and not has_whole_rows
-    if not sure:
-        warnings.warn(
-            f"An output has the shape {shapes[0]} for {sizes[0]} samples, which does not show "
-            f"where they lie. It was joined along dimension {axis}. If that is wrong, return it "
-            "with a row per sample: `output.movedim(dimension, 0).flatten(1)`.",
-            SplitWarning,
-            stacklevel=2,
-        )
-    return axis
-
-
-def _are_fields(lists: Sequence[list[Any]], sizes: Sequence[int] | None) -> bool:
-    """Whether each list holds tensors with a row per sample, such as feature maps."""
-    if len(set(map(len, lists))) > 1 or not all(isinstance(i, Tensor) for x in lists for i in x):
-        return False
-    return sizes is None or all(
-        (item.shape[:1] == (size,) and not (item.ndim == 3 and len(items) == size in (1, 3)))
-        or (item.ndim > 2 and item.shape[1] == size != len(items))
-        for items, size in zip(lists, sizes, strict=True)
-        for item in items
+def same(first: Any, second: Any, values: bool = True) -> bool:
+    """Whether the leaves are equal. Without `values`, only the shapes of arrays are compared."""
+    ours, theirs = list(leaves_in(first)), list(leaves_in(second))
+    return len(ours) == len(theirs) and all(
+        a is b or _same_leaf(a, b, values) for a, b in zip(ours, theirs, strict=True)
     )
+
+
+def _same_leaf(first: Any, second: Any, values: bool) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+        if not (alike and values) or first.is_meta:
+            return alike
+        second = second.to(first.device)
+        return bool(((first == second) | (first.isnan() & second.isnan())).all())
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, np.ndarray):
+        if not values:
+            return first.shape == second.shape
+        return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
+    if isinstance(first, PackedSequence):
+        return same(tuple(first)[1:], tuple(second)[1:], values)
+    return is_graph(first) or bool(first == second)  # `leaves_in` gives a graph's fields next.

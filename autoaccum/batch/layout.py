@@ -9,15 +9,15 @@ import numbers
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from autoaccum.batch.containers import children, is_ragged, is_sequence, path_to, rebuilt
-from autoaccum.batch.ragged import graphs, sequences
+from autoaccum.batch import ragged
+from autoaccum.batch.containers import children, is_sequence, path_to, rebuilt
 
 Rows = slice | list[int]  # Some of a batch's samples.
 Take = Callable[[Rows], Any]
@@ -28,6 +28,15 @@ _WHOLE = (
     *(torch.dtype, torch.device, torch.Size),
 )
 _CHANNELS = (1, 3, 4)
+
+
+class Samples(NamedTuple):
+    """Where the samples lie in a batch that does not simply have a row for each."""
+
+    number: int
+    take: Take
+    lengths: np.ndarray | None = None  # If they are documents that are packed into one row.
+    takes_indices: bool = True
 
 
 class AmbiguousBatch(ValueError):
@@ -158,7 +167,7 @@ class Layout:
             return _Node(value, path, as_fields={len(value)})
         if _is_whole(value):
             return _Node(value, path)
-        if is_ragged(value):
+        if ragged.is_ragged(value):
             return _parse_ragged(value, path)
         if (items := children(value)) is None:
             return _Node(value, path, as_fields=set())
@@ -229,10 +238,12 @@ class Layout:
 
 def _parse_ragged(value: Any, path: str) -> _Node:
     if isinstance(value, PackedSequence):
-        return _Node(value, path, None, {int(value.batch_sizes[0])}, take=sequences.cutter(value))
+        return _Node(
+            value, path, None, {int(value.batch_sizes[0])}, take=ragged.sequence_cutter(value)
+        )
     try:
-        return _Node(value, path, None, {value.num_graphs}, take=graphs.cutter(value, path))
-    except graphs.Uncuttable as error:
+        return _Node(value, path, None, {value.num_graphs}, take=ragged.graph_cutter(value, path))
+    except ragged.Uncuttable as error:
         return _Node(value, path, None, set(), obstacle=str(error))
 
 

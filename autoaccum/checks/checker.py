@@ -8,9 +8,8 @@ import dataclasses
 import logging
 import math
 
-from autoaccum.batch.batch import Batch, cut_rows
-from autoaccum.batch.joining import copy_on_host, join_batches
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.merge import copy_on_host, join_batches
+from autoaccum.batch.split import Batch, BatchReader, cut_rows
 from autoaccum.checks import opaque
 from autoaccum.checks.comparison import Comparison, Finding
 from autoaccum.checks.stand_ins import StandIns

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from autoaccum.batch.batch import Batch, MicroBatch
 from autoaccum.batch.containers import tensors_in
+from autoaccum.batch.split import Batch, MicroBatch
 from autoaccum.checks import names, roles
 from autoaccum.checks.roles import Figures
 from autoaccum.checks.stand_ins import StandIns

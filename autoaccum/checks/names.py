@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from autoaccum.batch.batch import MicroBatch
+from autoaccum.batch.split import MicroBatch
 from autoaccum.loss import named
 from autoaccum.loss.named import Named, Reading
 from autoaccum.loss.objective import Objective

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch
-from autoaccum.batch.padding import IGNORED
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.split import Batch, BatchReader
+from autoaccum.batch.text import IGNORED
 from autoaccum.internals.deterministic import Deterministic
 from autoaccum.internals.modes import uncompiled
 from autoaccum.loss.labels import SHIFTED, UNSHIFTED, labels_in, with_labels

@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from functools import partial
 
-from autoaccum.batch.batch import Batch
-from autoaccum.batch.joining import copy_on_host
+from autoaccum.batch.merge import copy_on_host
+from autoaccum.batch.split import Batch
 from autoaccum.checks.checker import Checker
 from autoaccum.checks.comparison import Finding
 from autoaccum.loss.labels import READINGS

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.split import Batch, BatchReader
 from autoaccum.checks.caveats import Caveats
 from autoaccum.checks.checker import Checker
 from autoaccum.checks.schedule import CheckSchedule

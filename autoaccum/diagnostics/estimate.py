@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from autoaccum.accumulator import Accumulator
 from autoaccum.arguments import is_count
-from autoaccum.batch.batch import count_groups
 from autoaccum.batch.containers import tensors_in
+from autoaccum.batch.split import count_groups
 from autoaccum.memory.sizes import Size, format_size, parse_size
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.model.default_loss import ComputeLoss

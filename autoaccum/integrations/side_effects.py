@@ -16,7 +16,8 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
-from autoaccum.batch.containers import detached, joined, map_tensors, moved, on_host
+from autoaccum.batch.containers import detached, map_tensors, moved, on_host
+from autoaccum.batch.merge import joined
 from autoaccum.errors import SplitWarning
 from autoaccum.integrations import attributes
 from autoaccum.integrations.attributes import Changes, Path

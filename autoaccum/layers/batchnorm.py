@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from autoaccum.batch.batch import count_groups
+from autoaccum.batch.split import count_groups
 from autoaccum.internals.deterministic import Deterministic
 from autoaccum.internals.modes import wrapped_forward
 from autoaccum.layers import compiled_norm

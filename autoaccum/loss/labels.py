@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from autoaccum.batch.batch import MicroBatch
 from autoaccum.batch.containers import children, is_sequence, rebuilt
-from autoaccum.batch.padding import IGNORED
+from autoaccum.batch.split import MicroBatch
+from autoaccum.batch.text import IGNORED
 
 SHIFTED, UNSHIFTED = READINGS = ("shifted labels", "labels")  # A causal model skips the first.
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import MicroBatch
+from autoaccum.batch.split import MicroBatch
 from autoaccum.counts import Number, as_number, beside, times, unless_zero
 from autoaccum.loss import terms
 from autoaccum.loss.terms import WHOLE, Key, Returned, Rule, Term

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import MicroBatch
 from autoaccum.batch.containers import detached
+from autoaccum.batch.split import MicroBatch
 from autoaccum.internals import engine
 from autoaccum.internals.recording import Recorder, graph_without_activations, lacks_activations
 from autoaccum.loss import named, terms

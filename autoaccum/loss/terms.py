@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from autoaccum.batch.batch import MicroBatch
+from autoaccum.batch.split import MicroBatch
 from autoaccum.counts import (
     Number,
     as_number,

@@ -5,8 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from autoaccum.batch.batch import Batch, MicroBatch, count_rows
-from autoaccum.batch.prefetch import prefetched
+from autoaccum.batch.split import Batch, MicroBatch, count_rows, prefetched
 from autoaccum.model.tracked import TrackedModel
 from autoaccum.planning.plan import Plan
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from autoaccum.arguments import as_python, is_count
-from autoaccum.batch.batch import Batch, MicroBatch, count_rows
 from autoaccum.batch.layout import Rows
-from autoaccum.batch.padding import Trim
+from autoaccum.batch.split import Batch, MicroBatch, count_rows
+from autoaccum.batch.text import Trim
 from autoaccum.layers.batchnorm import GroupedBatchNorm
 from autoaccum.memory.tracker import uncounted
 from autoaccum.model.external import ExternalModules

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.split import Batch
 from autoaccum.memory.tracker import uncounted
 from autoaccum.parallel.strategy import RankFailed, Recalled, Strategy, known_to_all
 

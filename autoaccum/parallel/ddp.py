@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from autoaccum.batch.batch import Batch
-from autoaccum.batch.joining import join_batches
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.merge import join_batches
+from autoaccum.batch.split import Batch, BatchReader
 from autoaccum.counts import Packed
 from autoaccum.internals.modes import with_gradients, wrapped_forward
 from autoaccum.memory.oom import outlasting_oom

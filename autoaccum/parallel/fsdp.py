@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.distributed.tensor import DTensor
 
-from autoaccum.batch.batch import Batch
 from autoaccum.batch.containers import on_host
-from autoaccum.batch.joining import join_batches
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.merge import join_batches
+from autoaccum.batch.split import Batch, BatchReader
 from autoaccum.counts import Number
 from autoaccum.parallel.consensus import Distributed, require_all_ranks, require_shared
 from autoaccum.parallel.pooling import first_few, gather_offers

@@ -2,9 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from autoaccum.batch.batch import Batch
 from autoaccum.batch.containers import on_host
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.split import Batch, BatchReader
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.parallel.strategy import Strategy
 

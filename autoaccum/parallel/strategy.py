@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from autoaccum.batch.batch import Batch
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.split import Batch, BatchReader
 from autoaccum.counts import Number, Packed
 from autoaccum.memory.base import Memory
 from autoaccum.memory.oom import Shortage, modules_running, recognise, release_frames

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch, MicroBatch
 from autoaccum.batch.containers import detached, on_host
-from autoaccum.batch.outputs import Outputs
+from autoaccum.batch.merge import Outputs
+from autoaccum.batch.split import Batch, MicroBatch
 from autoaccum.checks.way import Way
 from autoaccum.loss.terms import Term
 from autoaccum.loss.totals import Totals

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoaccum.batch.batch import MicroBatch
 from autoaccum.batch.containers import on_host
-from autoaccum.batch.outputs import Outputs
+from autoaccum.batch.merge import Outputs
+from autoaccum.batch.split import MicroBatch
 from autoaccum.model.micro_batches import MicroBatches
 from autoaccum.model.tracked import TrackedModel
 from autoaccum.step.transaction import Result

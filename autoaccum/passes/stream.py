@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from autoaccum.batch.batch import Batch, MicroBatch
+from autoaccum.batch.split import Batch, MicroBatch
 from autoaccum.checks.way import Way
 from autoaccum.counts import Number, ratio, times
 from autoaccum.loss.terms import Key, Term

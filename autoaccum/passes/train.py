@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch, MicroBatch
-from autoaccum.batch.outputs import Outputs
+from autoaccum.batch.merge import Outputs
+from autoaccum.batch.split import Batch, MicroBatch
 from autoaccum.checks.way import Way
 from autoaccum.counts import Number, ratio, times
 from autoaccum.loss import named, terms

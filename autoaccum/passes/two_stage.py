@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import MicroBatch
-from autoaccum.batch.containers import detached, joined, map_tensors, moved, on_host, tensors_in
-from autoaccum.batch.outputs import Outputs
+from autoaccum.batch.containers import detached, map_tensors, moved, on_host, tensors_in
+from autoaccum.batch.merge import Outputs, joined
+from autoaccum.batch.split import MicroBatch
 from autoaccum.counts import as_number
 from autoaccum.internals import engine
 from autoaccum.loss import named, terms

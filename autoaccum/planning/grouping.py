@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from autoaccum.batch.batch import Batch, count_rows
 from autoaccum.batch.layout import Rows
-from autoaccum.batch.padding import Padding
+from autoaccum.batch.split import Batch, count_rows
+from autoaccum.batch.text import Padding
 from autoaccum.planning.policy import Split, ceil_div
 
 # What a micro-batch costs beside its tokens, in tokens. On a GPU a small one is launch-bound.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autoaccum.batch.layout import Rows
-from autoaccum.batch.padding import Trim
+from autoaccum.batch.text import Trim
 from autoaccum.planning.policy import Shape, Split
 
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from autoaccum.batch.batch import Batch
-from autoaccum.batch.padding import Padding
-from autoaccum.batch.prefetch import can_prefetch
+from autoaccum.batch.split import Batch, can_prefetch
+from autoaccum.batch.text import Padding
 from autoaccum.memory.sizes import format_size
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.planning.budget import Budget

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch, MicroBatch
+from autoaccum.batch.split import Batch, MicroBatch
 from autoaccum.counts import Number, at_least, times
 from autoaccum.internals import engine
 from autoaccum.internals.modes import replays_cuda_graphs

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.split import Batch
 from autoaccum.errors import BatchDoesNotFitError
 from autoaccum.layers.head import head_of
 from autoaccum.layers.recompute import repeated_blocks

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.split import Batch
 from autoaccum.internals.modes import with_gradients
 from autoaccum.layers.head import head_of
 from autoaccum.layers.recompute import repeated_blocks

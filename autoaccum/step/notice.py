@@ -2,7 +2,7 @@
 
 import logging
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.split import Batch
 from autoaccum.loss.objective import Objective
 from autoaccum.memory.sizes import format_size
 from autoaccum.planning.plan import Plan, Weighting

@@ -2,7 +2,7 @@
 
 import logging
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.split import Batch
 from autoaccum.internals.modes import uncompiled
 from autoaccum.planning.budget import Budget
 from autoaccum.planning.probe import Cost, measure

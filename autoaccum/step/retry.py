@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch
-from autoaccum.batch.padding import has_mask
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.split import Batch, BatchReader
+from autoaccum.batch.text import has_mask
 from autoaccum.counts import Number
 from autoaccum.loss.named import TRAINED
 from autoaccum.memory.oom import outlasting_oom, recognise

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from autoaccum.batch.batch import Batch
+from autoaccum.batch.split import Batch
 from autoaccum.parallel.strategy import Failure
 from autoaccum.planning.planner import Planner
 from autoaccum.planning.policy import Split, doubled

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch, MicroBatch
-from autoaccum.batch.outputs import Outputs
+from autoaccum.batch.merge import Outputs
+from autoaccum.batch.split import Batch, MicroBatch
 from autoaccum.checks.way import Way
 from autoaccum.loss.totals import Totals
 from autoaccum.model.micro_batches import MicroBatches

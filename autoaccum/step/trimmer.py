@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
-from autoaccum.batch.batch import Batch, MicroBatch
 from autoaccum.batch.containers import tensors_in
-from autoaccum.batch.padding import Padding
+from autoaccum.batch.split import Batch, MicroBatch
+from autoaccum.batch.text import Padding
 from autoaccum.checks.way import Way
 from autoaccum.internals.modes import replays_cuda_graphs
 from autoaccum.layers.batchnorm import uses_batch_statistics

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from autoaccum.batch.batch import Batch, MicroBatch
 from autoaccum.batch.containers import on_host, tensors_in
-from autoaccum.batch.padding import Padding, Trim
+from autoaccum.batch.split import Batch, MicroBatch
+from autoaccum.batch.text import Padding, Trim
 from autoaccum.internals import engine
 from autoaccum.internals.deterministic import Deterministic
 from autoaccum.internals.modes import uncompiled

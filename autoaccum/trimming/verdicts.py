@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from autoaccum.batch.batch import Batch
-from autoaccum.batch.padding import Padding
+from autoaccum.batch.split import Batch
+from autoaccum.batch.text import Padding
 from autoaccum.loss.objective import Objective
 from autoaccum.loss.trust import is_due
 from autoaccum.planning.plan import Replan

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autoaccum.batch.containers import moved, on_host
-from autoaccum.batch.outputs import owning_its_memory
+from autoaccum.batch.merge import owning_its_memory
 from autoaccum.internals import engine
 from autoaccum.internals.modes import replays_cuda_graphs
 from autoaccum.internals.recording import graph_without_activations

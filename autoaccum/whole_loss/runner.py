@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoaccum.batch.batch import Batch, MicroBatch
 from autoaccum.batch.containers import on_host
-from autoaccum.batch.joining import join_batches, own_rows
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.merge import join_batches, own_rows
+from autoaccum.batch.split import Batch, BatchReader, MicroBatch
 from autoaccum.counts import Number, as_number
 from autoaccum.errors import BatchDoesNotFitError
 from autoaccum.layers.recompute import repeated_blocks

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoaccum.batch.batch import cut_rows
+from autoaccum.batch.split import cut_rows
 from autoaccum.internals import engine
 from autoaccum.loss.sketch import fold
 from autoaccum.memory.oom import recognise

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 from autoaccum import Accumulator, Auto, SplitWarning
-from autoaccum.batch.batch import cut_rows
+from autoaccum.batch.split import cut_rows
 from tests.support import (
     Toy,
     assert_matches,

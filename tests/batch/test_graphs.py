@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from autoaccum import Accumulator, SplitWarning, TwoStage
-from autoaccum.batch.joining import join_batches
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.merge import join_batches
+from autoaccum.batch.split import BatchReader
 from tests.support import (
     NO_PROBE,
     assert_matches,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autoaccum import Accumulator, Auto
-from autoaccum.batch import batch as batches
+from autoaccum.batch import split as batches
 from tests.support import (
     KIB,
     NO_PROBE,

@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from torch.nn.utils import rnn
 
 from autoaccum import Accumulator
-from autoaccum.batch.joining import join_batches
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.merge import join_batches
+from autoaccum.batch.split import BatchReader
 from tests import emulator
 from tests.support import NO_PROBE, assert_matches, cap, each_device, on_device, unsplit
 

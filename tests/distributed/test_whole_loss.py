@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from autoaccum import Accumulator, SplitWarning, Trainer
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.split import BatchReader
 from tests.batch import test_packed_sequences as packed
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import (

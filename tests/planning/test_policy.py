@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from autoaccum.batch.batch import count_rows
-from autoaccum.batch.outputs import Outputs
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.merge import Outputs
+from autoaccum.batch.split import BatchReader, count_rows
 from autoaccum.model.tracked import TrackedModel
 from autoaccum.parallel.strategy import Strategy
 from autoaccum.planning.budget import Budget

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from autoaccum.batch.containers import map_leaves
-from autoaccum.batch.joining import own_rows
+from autoaccum.batch.merge import own_rows
 
 _ALIKE = 1e-3  # Of a logged value with its batch's padding and without.
 

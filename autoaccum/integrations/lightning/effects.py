@@ -18,7 +18,7 @@ from autoaccum.batch.containers import (
     moved,
     on_host,
 )
-from autoaccum.batch.outputs import owning_its_memory
+from autoaccum.batch.merge import owning_its_memory
 from autoaccum.integrations.attributes import replaced
 from autoaccum.integrations.lightning.call import Answer, Call, is_scalar, leaves_of
 from autoaccum.integrations.lightning.counters import Counters

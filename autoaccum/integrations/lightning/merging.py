@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoaccum.batch.containers import children, joined, on_host, rebuilt
+from autoaccum.batch.containers import children, on_host, rebuilt
+from autoaccum.batch.merge import joined
 from autoaccum.integrations.lightning.call import Call, is_scalar
 from autoaccum.memory.oom import outlasting_oom
 

@@ -17,9 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from autoaccum.batch.batch import cut_rows
 from autoaccum.batch.containers import map_leaves
-from autoaccum.batch.reader import BatchReader
+from autoaccum.batch.split import BatchReader, cut_rows
 from autoaccum.parallel.strategy import Strategy
 from autoaccum.rollback.rng import RNGState
 

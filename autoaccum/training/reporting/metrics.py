@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from autoaccum.arguments import as_list
-from autoaccum.batch.containers import joined, moved, on_host, tensors_in
+from autoaccum.batch.containers import moved, on_host, tensors_in
+from autoaccum.batch.merge import joined
 from autoaccum.errors import SplitWarning
 from autoaccum.parallel.strategy import Strategy
 

@@ -1,16 +1,16 @@
-"""Cuts and joins PyTorch Geometric's batches. Reading one on a GPU makes the host wait for it.
-
-Only here are PyG's private records of a batch read. Its public `batch[rows]` is slow, as it builds
-each graph, and silently wrong for a batch that was changed after collation.
-"""
+"""Cuts and joins values that hold samples of different sizes in one tensor: PyTorch Geometric's
+batches, and `PackedSequence`s. For one that is on a GPU, the host waits."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 Take = Callable[[slice], Any]
 
@@ -21,31 +21,19 @@ class Uncuttable(Exception):
     pass
 
 
-def is_graph(value: Any) -> bool:
-    """Whether it is one of PyG's, alone or a batch. Nobody has one without having imported PyG."""
-    return isinstance(value, getattr(sys.modules.get("torch_geometric.data.data"), "BaseData", ()))
+def is_ragged(value: Any) -> bool:
+    graph_batch = getattr(sys.modules.get("torch_geometric.data"), "Batch", ())
+    return isinstance(value, (PackedSequence, graph_batch))
 
 
-def is_batch(value: Any) -> bool:
-    return is_graph(value) and "_slice_dict" in vars(value.stores[0])
-
-
-def fields(graph: Any) -> list[Any]:
-    return [store[name] for store in graph.stores for name in sorted(store.keys())]
-
-
-def with_fields(function: Callable[[Any], Any], graph: Any) -> Any:
-    return copy.copy(graph).apply(function)  # `apply` and `to` work in place.
-
-
-def join(parts: Sequence[Any]) -> Any:
+def join_graphs(parts: Sequence[Any]) -> Any:
     names = {name for store in parts[0].stores for name in store}
     followed = [name for name in names if f"{name}_ptr" in names]
     graphs = [graph for part in parts for graph in part.to_data_list()]
     return sys.modules["torch_geometric.data"].Batch.from_data_list(graphs, followed)
 
 
-def cutter(batch: Any, path: str) -> Take:
+def graph_cutter(batch: Any, path: str) -> Take:
     """Raises `Uncuttable` if the records no longer fit the batch."""
     takers = [_Store(batch, store, path).takers() for store in batch.stores]
 
@@ -177,3 +165,56 @@ def _rebased(records: Any, rows: slice) -> Any:
     if isinstance(records, list):
         return [_rebased(value, rows) for value in records]
     return None if records is None else records[rows] - records[rows.start]
+
+
+def sequence_cutter(packed: PackedSequence) -> Callable[[slice], PackedSequence]:
+    """Sequences of one length keep their order, so that packed labels stay beside their inputs."""
+
+    @functools.cache
+    def owners() -> np.ndarray:  # Only once, since on a GPU the host waits for it.
+        return _sequence_owners(packed)
+
+    def take(rows: slice) -> PackedSequence:
+        widths = packed.batch_sizes.numpy()
+        columns = np.flatnonzero((rows.start <= owners()) & (owners() < rows.stop))
+        is_there = columns < widths[:, None]
+        tokens = ((widths.cumsum() - widths)[:, None] + columns)[is_there]
+        sizes = is_there.sum(1)
+        return _packed(
+            packed.data[_beside(packed.data, tokens)],
+            torch.from_numpy(sizes[sizes > 0]),
+            None if packed.sorted_indices is None else owners()[columns] - rows.start,
+        )
+
+    return take
+
+
+def join_sequences(parts: Sequence[PackedSequence]) -> PackedSequence:
+    """Sorted parts must stay so, or it raises: their loss may ignore `sorted_indices`."""
+    columns: list[Tensor] = []
+    owners: list[int] = []
+    for part in parts:
+        owners += (_sequence_owners(part) + len(columns)).tolist()
+        columns += unpack_sequence(PackedSequence(part.data, part.batch_sizes))
+    if any(part.sorted_indices is None for part in parts):
+        return pack_sequence(columns)
+    order = np.argsort([-len(column) for column in columns], kind="stable")
+    joined = pack_sequence([columns[index] for index in order])
+    return _packed(joined.data, joined.batch_sizes, np.array(owners)[order])
+
+
+def _sequence_owners(packed: PackedSequence) -> np.ndarray:
+    """The sample in each place of a time step."""
+    if packed.sorted_indices is None:
+        return np.arange(int(packed.batch_sizes[0]))
+    return packed.sorted_indices.cpu().numpy()
+
+
+def _packed(data: Tensor, sizes: Tensor, owners: np.ndarray | None) -> PackedSequence:
+    if owners is None:
+        return PackedSequence(data, sizes)
+    return PackedSequence(data, sizes, _beside(data, owners), _beside(data, owners.argsort()))
+
+
+def _beside(tensor: Tensor, array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array).to(tensor.device, non_blocking=tensor.is_cuda)

@@ -1,30 +1,35 @@
-"""One batch from the loader: counts it, cuts it and moves its micro-batches to the device."""
+"""Reads a loader's batch, cuts it into micro-batches and moves them to the device."""
 
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from autoaccum.arguments import as_python, is_count
 from autoaccum.batch.containers import (
     children,
-    is_ragged,
+    is_graph,
     leaves_in,
+    map_tensors,
     moved,
     on_host,
     rebuilt,
     tensor_on,
+    tensors_in,
 )
-from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows, Take, rows_of
-from autoaccum.batch.padding import Trim
-from autoaccum.batch.ragged.graphs import is_graph
+from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows, Samples, rows_of
+from autoaccum.batch.ragged import is_ragged
+from autoaccum.batch.text import Trim, counts_across_rows, documents_in, rows_with_images
 from autoaccum.memory import host
 from autoaccum.memory.tracker import bytes_of
+
+SplitBatch = Callable[[Any], tuple[int, Callable[[slice], Any]]]
 
 _SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a copy of the batch.
 _HAS_GRAPH = (
@@ -55,15 +60,6 @@ def cut_rows(samples: int, parts: int, group: int) -> tuple[slice, ...]:
 
 def count_rows(rows: Rows) -> int:
     return rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-
-
-class Samples(NamedTuple):
-    """Where the samples lie in a batch that does not simply have a row for each."""
-
-    number: int
-    take: Take
-    lengths: np.ndarray | None = None  # If they are documents that are packed into one row.
-    takes_indices: bool = True
 
 
 @dataclass(slots=True)
@@ -220,3 +216,82 @@ def _cut_by_size(sizes: np.ndarray, parts: int) -> list[slice]:
     least = int(sizes.max())
     most = least + bisect.bisect_left(range(least, int(ends[-1])), True, key=is_enough)
     return list(itertools.starmap(slice, itertools.pairwise([*starts_within(most), len(sizes)])))
+
+
+class BatchReader:
+    """The model's `config`, if it has one, names the tokens that stand for images."""
+
+    def __init__(
+        self, split_batch: SplitBatch | None, group: int | None, config: Any = None
+    ) -> None:
+        self.group: int | None = as_python(group)  # Samples that stay together; None for all.
+        self.cuts_documents = True  # Until a check shows that the model reads across them.
+        self._layout, self._split_batch, self._config = Layout(), split_batch, config
+
+    def read(self, data: Any, grouped: bool = True, checked: bool = True) -> Batch:
+        """A packed row is one sample, unless its cut will be `checked`."""
+        samples = None
+        if self._split_batch:
+            samples = _as_the_user_says(self._split_batch(data))
+        elif type(data) is not tuple and isinstance(data, Mapping):
+            samples = rows_with_images(data, self._config)
+            if checked and self.cuts_documents and self.group == 1:
+                samples = samples or documents_in(data)
+        batch = Batch(data, self._layout, samples, self.group if grouped else 1)
+        if not (samples or type(data) is tuple) and counts_across_rows(data):
+            batch.refusal = str(AmbiguousBatch("its `cu_seq_lens_q` count across its rows"))
+        return batch
+
+
+def _as_the_user_says(layout: Any) -> Samples:
+    is_pair = isinstance(layout, tuple) and len(layout) == 2
+    if is_pair and callable(layout[1]) and (is_count(layout[0]) or layout[0] == 0):
+        return Samples(
+            int(layout[0]), functools.partial(_take_slice, layout[1]), takes_indices=False
+        )
+    raise TypeError(
+        "`split_batch(batch)` must return the number of samples and a function that takes a slice "
+        "of them, such as `len(y), lambda rows: (x[:, rows], y[rows])`."
+    )
+
+
+def _take_slice(take: Callable[[slice], Any], rows: Rows) -> Any:
+    if not isinstance(rows, slice):
+        raise TypeError("`split_batch` takes slices, so this batch's samples must stay in order.")
+    return take(rows)
+
+
+def can_prefetch(batch: Batch, device: torch.device) -> bool:
+    plain = bool(batch.tensors) and not batch.leaves
+    return plain and device.type == "cuda" and all(t.is_pinned() for t in batch.tensors)
+
+
+def prefetched(batch: Batch, cuts: Sequence[Rows], device: torch.device) -> Iterator[Any]:
+    """The micro-batches' data on `device`. It holds two at most."""
+    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
+
+    def start(rows: Rows) -> Any:
+        # Allocated on the computing stream, so that the cache can reuse the memory at once.
+        source = batch.take(rows)
+        target = map_tensors(lambda tensor: torch.empty_like(tensor, device=device), source)
+        copying.wait_stream(computing)
+        with torch.cuda.stream(copying):
+            for to, tensor in zip(tensors_in(target), tensors_in(source), strict=True):
+                if to is not tensor:
+                    to.copy_(tensor, non_blocking=True)
+        return moved(target, device)
+
+    try:
+        queue = [start(cuts[0])]
+        for following in [*cuts[1:], None]:
+            computing.wait_stream(copying)
+            if following is not None:
+                queue.append(start(following))
+            yield queue.pop(0)
+    finally:
+        computing.wait_stream(copying)  # After an OOM, a copy may still be on its way.
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,307 @@
+"""Joins batches into one batch, and the outputs of micro-batches into the output of theirs."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from autoaccum.batch import ragged
+from autoaccum.batch.containers import (
+    children,
+    is_sequence,
+    map_tensors,
+    on_host,
+    rebuilt,
+    same,
+    tensors_in,
+)
+from autoaccum.batch.layout import Rows, rows_of
+from autoaccum.batch.split import Batch, BatchReader
+from autoaccum.errors import SplitWarning
+from autoaccum.internals.modes import replays_cuda_graphs
+from autoaccum.memory.base import Memory
+from autoaccum.memory.oom import outlasting_oom
+from autoaccum.memory.tracker import bytes_of, uncounted
+
+_WORTH_MOVING = 0.05  # The share of the memory from which outputs are blamed for an OOM.
+
+
+def copy_on_host(reader: BatchReader, batch: Batch) -> Batch:
+    return reader.read(outlasting_oom(lambda: on_host(batch.data)))
+
+
+def join_batches(reader: BatchReader, batches: Sequence[Batch]) -> Batch | None:
+    sizes = [batch.samples for batch in batches]
+    if len(batches) == 1:
+        return batches[0]
+    if any(batch.refusal for batch in batches):
+        return None
+    with uncounted():
+        try:
+            joined = reader.read(_join([batch.data for batch in batches], sizes))
+            bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+            parts = [joined.take(slice(*rows)) for rows in bounds if not joined.refusal]
+            fits = joined.samples == sum(sizes) and len(parts) == len(batches)
+            return joined if fits and all(map(same, parts, (b.data for b in batches))) else None
+        except (ValueError, RuntimeError, TypeError, LookupError):  # Their shapes or fields differ.
+            return None
+
+
+def _join(values: Sequence[Any], sizes: Sequence[int], is_root: bool = True) -> Any:
+    first = values[0]
+    if isinstance(first, Tensor | np.ndarray):
+        if all(same(value, first) for value in values) and not all(
+            _have_rows([value], size) for value, size in zip(values, sizes, strict=True)
+        ):
+            return first
+        # With `split_batch`, the samples may lie along another axis.
+        fitting = (a for a in range(first.ndim) if [v.shape[a] for v in values] == list(sizes))
+        axis = next(fitting, 0)
+        return (
+            torch.cat([*values], axis)
+            if isinstance(first, Tensor)
+            else np.concatenate(values, axis)
+        )
+    if isinstance(first, PackedSequence):
+        return ragged.join_sequences(values)
+    if ragged.is_ragged(first):
+        return ragged.join_graphs(values)
+    if children(first) is None:
+        return first
+    if is_sequence(first) and list(map(len, values)) == list(sizes):
+        are_fields = all(_have_rows(v, size) for v, size in zip(values, sizes, strict=True))
+        if not are_fields and not (is_root and len(set(sizes)) == 1 and len(first) <= 3):
+            return type(first)(item for value in values for item in value)
+    columns = zip(*([child for _, child in children(v) or ()] for v in values), strict=True)
+    return rebuilt(first, [_join(column, sizes, False) for column in columns])
+
+
+def joined(parts: Sequence[Any], sizes: Sequence[int] | None) -> Any:
+    """Joins the outputs of micro-batches with `sizes` samples into the output of their batch.
+
+    Tensors are joined along their samples, lists with an item per sample end to end, and other
+    containers field by field. Tensors whose other dimensions differ come as a list of rows, and
+    any other value as a list with an entry per part. Without `sizes`, lists hold fields, and
+    samples lie along the first dimension.
+    """
+    first = parts[0]
+    if isinstance(first, Tensor | np.ndarray):
+        shapes = [tuple(part.shape) for part in parts]
+        axis = _sample_axis(shapes, sizes) if sizes and len(parts) > 1 else 0
+        if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
+            return [row for x in parts for row in (_moved_first(x, axis) if axis else x)]
+        if isinstance(first, np.ndarray):
+            return np.concatenate([np.atleast_1d(part) for part in parts], axis)
+        return torch.cat([torch.atleast_1d(part) for part in parts], axis)
+    if children(first) is None:
+        return None if first is None else list(parts)
+    if isinstance(first, list) and not _are_fields(parts, sizes):
+        return [item for part in parts for item in part]
+    columns = zip(*([value for _, value in children(part) or ()] for part in parts), strict=True)
+    return rebuilt(first, [joined(column, sizes) for column in columns])
+
+
+def _moved_first(array: Any, axis: int) -> Any:
+    return (np if isinstance(array, np.ndarray) else torch).moveaxis(array, axis, 0)
+
+
+def _sample_axis(shapes: list[tuple[int, ...]], sizes: Sequence[int]) -> int:
+    """Where the samples lie in tensors of these shapes. It warns if that is only a guess."""
+    ndim = min(map(len, shapes))
+    if ndim < 2:
+        return 0
+    extents = [[shape[axis] for shape in shapes] for axis in range(ndim)]
+    matches = [axis for axis, extent in enumerate(extents) if extent == list(sizes)]
+    has_whole_rows = all(rows % size == 0 for rows, size in zip(extents[0], sizes, strict=True))
+    first_varies = len(set(extents[0])) > 1
+    if matches and len(set(sizes)) > 1:  # Only the samples follow an uneven split.
+        axis, sure = matches[0], len(matches) == 1 or matches[0] == 0
+    elif 0 in matches:
+        axis, sure = 0, True
+    elif not matches:  # Rows of tokens or boxes, unless there are as many whatever the samples.
+        axis, sure = 0, ndim == 2 or has_whole_rows or first_varies
+    elif ndim == 2 or first_varies:  # Such rows may have as many columns as there are samples.
+        axis, sure = 0, ndim == 2 and first_varies
+    else:
+        axis, sure = matches[0], len(matches) == 1 and not has_whole_rows
+    if not sure:
+        warnings.warn(
+            f"An output has the shape {shapes[0]} for {sizes[0]} samples, which does not show "
+            f"where they lie. It was joined along dimension {axis}. If that is wrong, return it "
+            "with a row per sample: `output.movedim(dimension, 0).flatten(1)`.",
+            SplitWarning,
+            stacklevel=2,
+        )
+    return axis
+
+
+def _are_fields(lists: Sequence[list[Any]], sizes: Sequence[int] | None) -> bool:
+    """Whether each list holds tensors with a row per sample, such as feature maps."""
+    if len(set(map(len, lists))) > 1 or not all(isinstance(i, Tensor) for x in lists for i in x):
+        return False
+    return sizes is None or all(
+        (item.shape[:1] == (size,) and not (item.ndim == 3 and len(items) == size in (1, 3)))
+        or (item.ndim > 2 and item.shape[1] == size != len(items))
+        for items, size in zip(lists, sizes, strict=True)
+        for item in items
+    )
+
+
+def own_rows(outputs: Any, rows: Rows, samples: int) -> Any:
+    """Some samples' share of whatever in `outputs` has rows, or an item, for each of `samples`."""
+    if isinstance(outputs, list) and len(outputs) == samples and not _have_rows(outputs, samples):
+        return outputs[rows] if isinstance(rows, slice) else [outputs[row] for row in rows]
+    if (items := children(outputs)) is not None:
+        return rebuilt(outputs, [own_rows(child, rows, samples) for _, child in items])
+    shape = getattr(outputs, "shape", ())
+    if not shape or shape[0] % samples:
+        return outputs
+    each = shape[0] // samples  # Several, where tokens were flattened.
+    if isinstance(rows, slice):
+        return outputs[rows.start * each : rows.stop * each]
+    # Micro-batches that were grouped by length have different numbers of tokens for a sample.
+    return rows_of(outputs, rows) if each == 1 else outputs
+
+
+def _have_rows(values: Sequence[Any], samples: int) -> bool:
+    return all(getattr(value, "shape", ())[:1] == (samples,) for value in values)
+
+
+class Outputs:
+    """Outputs that are on the host."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[Any, int]] = []
+        self.offloading = True  # Whether they are kept on the host.
+        self._committed = 0  # How many of them belong to finished batches.
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def add(self, output: Any, samples: int) -> None:
+        self._parts.append((output, samples))
+
+    def restore_order(self, cuts: Sequence[Rows], check: Callable[[Any, int], None] | None) -> None:
+        """Joins the attempt's outputs in their batch's order, given each micro-batch's samples.
+
+        `check(outputs, samples)` raises if a micro-batch's outputs are not as expected.
+        """
+        parts, order = self._parts[self._committed :], np.r_[tuple(cuts)].argsort().tolist()
+        if not parts:
+            return
+        if len(parts) != len(cuts):
+            raise ValueError("Only some micro-batches gave outputs, so they have no order.")
+        if check:
+            for part in parts:
+                check(*part)
+        with uncounted() if self.offloading else contextlib.nullcontext():
+            outputs = [own for own, _ in parts]
+            output = joined(outputs, [samples for _, samples in parts])
+            output = own_rows(output, order, len(order))
+        self._parts[self._committed :] = [(output, len(order))]
+
+    def repack(self, lengths: list[int]) -> None:
+        """Joins the attempt's outputs into one row again, given each micro-batch's tokens."""
+        parts = [outputs for outputs, _ in self._parts[self._committed :]]
+        if len(parts) == len(lengths) > 1:
+            with uncounted() if self.offloading else contextlib.nullcontext():
+                by_token = [_turned(own, (1, n)) for own, n in zip(parts, lengths, strict=True)]
+                parts = [_turned(joined(by_token, lengths), (sum(lengths), 1))]
+        self._parts[self._committed :] = [(outputs, 1) for outputs in parts]
+
+    def make_room(self, last_resort: bool) -> bool:
+        """After an OOM, whether it has freed memory that may let the same plan fit."""
+        return False
+
+    def join_early(self) -> None:
+        """Joins a call's only batch while an error can still be heard."""
+        if len(self._parts) > 1:
+            with uncounted() if self.offloading else contextlib.nullcontext():
+                self._parts = [(self._join(), sum(samples for _, samples in self._parts))]
+
+    def commit(self) -> None:
+        self._committed = len(self._parts)
+
+    def drop(self) -> None:
+        del self._parts[self._committed :]
+
+    def clear(self) -> None:
+        self._parts, self._committed = [], 0
+
+    def joined(self) -> Any:
+        with uncounted():
+            return self._join()
+
+    def _join(self) -> Any:
+        return joined(*zip(*self._parts, strict=True)) if self._parts else None
+
+
+class DeviceOutputs(Outputs):
+    """Training's extra outputs, which stay on the device for as long as they fit."""
+
+    def __init__(self, memory: Memory, offloading: bool) -> None:
+        super().__init__()
+        self.offloading = offloading
+        self._memory = memory
+        self._held_at_failure = 0
+        self._all_from_device = True
+
+    def add(self, output: Any, samples: int) -> None:
+        self._all_from_device &= all(t.device == self._memory.device for t in tensors_in(output))
+        super().add(
+            on_host(output) if self.offloading else map_tensors(owning_its_memory, output), samples
+        )
+
+    def drop(self) -> None:
+        self._held_at_failure = bytes_of(tensors_in(self._parts))
+        super().drop()
+
+    def make_room(self, last_resort: bool) -> bool:
+        """Moves to the host if the outputs may be why the last attempt ran out of memory."""
+        least = 0 if last_resort else _WORTH_MOVING * (self._memory.capacity() or 0)
+        if self.offloading or self._held_at_failure <= least:
+            return False
+        self._offload()
+        return True
+
+    def joined(self) -> Any:
+        if not self:
+            return None
+        if not self.offloading:
+            return outlasting_oom(self._join, self._joined_on_host)
+        outputs = self._joined_on_host()
+        # Twice, since the caller may still hold them during the next step.
+        fits = 2 * bytes_of(tensors_in(outputs)) <= (self._memory.available() or 0)
+        if not (fits and self._all_from_device):
+            return outputs
+        device = self._memory.device
+        return outlasting_oom(
+            lambda: map_tensors(lambda tensor: tensor.to(device, copy=True), outputs),
+            lambda: outputs,
+        )
+
+    def _offload(self) -> None:
+        if not self.offloading:
+            self.offloading = True
+            self._parts = on_host(self._parts)
+
+    def _joined_on_host(self) -> Any:
+        self._offload()
+        return super().joined()
+
+
+def owning_its_memory(tensor: Tensor) -> Tensor:
+    """`hidden[:, 0]` would keep all of `hidden` alive, and a CUDA graph overwrites its results."""
+    plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    is_part = plain and tensor.untyped_storage().nbytes() > bytes_of([tensor])
+    return tensor.clone() if is_part or replays_cuda_graphs(tensor.device) else tensor
+
+
+def _turned(outputs: Any, shape: tuple[int, int]) -> Any:
+    return map_tensors(lambda t: t.transpose(0, 1) if t.shape[:2] == shape else t, outputs)

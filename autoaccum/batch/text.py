@@ -1,0 +1,285 @@
+"""Transformers' batches: the padding of text, documents packed into a row, and a row's images.
+
+Each is found by reading values, so for a batch on a GPU the host waits.
+"""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autoaccum.batch.containers import children, is_sequence, rebuilt
+from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows, Samples, rows_of
+
+IGNORED = -100  # A label that torch's losses pass over.
+
+_MASK = "attention_mask"
+_NARROWEST = 2  # A shifted loss needs a position to predict from, and one to predict.
+_BOUNDS, _LONGEST = ("cu_seq_lens_q", "cu_seq_lens_k"), ("max_length_q", "max_length_k")
+# By kind: the pixels, the grid of patches, and other fields with a row for each.
+_VISUALS = {
+    "image": ("pixel_values", "image_grid_thw", "image_sizes"),
+    "video": ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts"),
+}
+
+Path = tuple[Any, ...]
+
+
+class Sequences(NamedTuple):
+    """The fields of one width, such as an encoder's, and the columns that each row needs."""
+
+    paths: tuple[Path, ...]
+    width: int
+    elements: int  # In one column of one row.
+    starts: np.ndarray
+    stops: np.ndarray
+    reads_padding: np.ndarray  # Whether a row's first label is predicted from its left padding.
+
+    @property
+    def sides(self) -> tuple[bool, bool]:
+        return bool(self.starts.any()), bool((self.stops < self.width).any())
+
+
+class Columns(NamedTuple):
+    paths: tuple[Path, ...]
+    left: int  # How many are taken off on each side.
+    right: int
+
+
+class Trim(tuple[Columns, ...]):
+    """What one micro-batch loses, for each width in its batch."""
+
+    def applied_to(self, data: Any, path: Path = ()) -> Any:
+        if (items := _fields(data, path)) is not None:
+            return rebuilt(data, [self.applied_to(value, (*path, key)) for key, value in items])
+        for paths, left, right in self:
+            if path in paths:
+                return data[:, left : data.shape[1] - right].contiguous()
+        return data
+
+
+class Padding(NamedTuple):
+    groups: list[Sequences]
+    kind: int  # The same where the same fields are padded on the same sides with the same values.
+
+    @classmethod
+    def of(cls, data: Any, samples: int) -> "Padding | None":
+        """None if there is none. For a batch on a GPU, the host waits."""
+        by_width: dict[int, dict[Path, Tensor]] = {}
+        for path, tensor in _tensors(data, ()):
+            if (
+                tensor.ndim > 1
+                and tensor.numel()
+                and len(tensor) == samples
+                and tensor.layout is torch.strided
+            ):
+                by_width.setdefault(tensor.shape[1], {})[path] = tensor
+        found = [pair for fields in by_width.values() if (pair := _sequences(fields))]
+        if not any(any(group.sides) for group, _ in found):
+            return None
+        kind = [
+            (group.paths, group.sides, bool(group.reads_padding.any()), fillers)
+            for group, fillers in found
+        ]
+        return cls([group for group, _ in found], zlib.crc32(repr(kind).encode()))
+
+    def trim(self, rows: Rows) -> Trim:
+        return Trim(
+            Columns(g.paths, int(g.starts[rows].min()), g.width - int(g.stops[rows].max()))
+            for g in self.groups
+        )
+
+    def lengths(self) -> np.ndarray:
+        return np.sum([group.stops - group.starts for group in self.groups], 0)
+
+
+def has_mask(data: Any, path: Path = ()) -> bool:
+    """Whether a batch may have padding, at a glance."""
+    return any(
+        (type(key) is str and _MASK in key)
+        or (not isinstance(value, Tensor) and has_mask(value, (*path, key)))
+        for key, value in _fields(data, path) or ()
+    )
+
+
+def _fields(data: Any, path: Path) -> Any:
+    """Those of a mapping, or of a tuple around it. A list further in holds samples."""
+    is_outer = not path and is_sequence(data) and len(data) <= 3
+    return children(data) if is_outer or isinstance(data, Mapping) else None
+
+
+def _tensors(data: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
+    if isinstance(data, Tensor) and not (data.is_meta or data.is_nested):
+        yield path, data
+    for key, value in _fields(data, path) or ():
+        yield from _tensors(value, (*path, key))
+
+
+def _sequences(fields: dict[Path, Tensor]) -> tuple[Sequences, list[Any]] | None:
+    """With the value that fills each field's padding, or None where it holds anything."""
+    flat = {path: tensor for path, tensor in fields.items() if tensor.ndim == 2}
+    masks = [path for path in flat if _MASK in str(path[-1])]
+    labels = [path for path in flat if str(path[-1]).endswith("labels")]
+    if not (masks or labels) or any(_MASK in str(path[-1]) for path in fields.keys() - flat):
+        return None
+    arrays = {path: _as_array(tensor) for path, tensor in flat.items()}
+    marks = [arrays[path] != 0 for path in masks] or [arrays[path] != IGNORED for path in labels]
+    needed, fillers = np.logical_or.reduce(marks), []
+    # Without a mask, a label that is ignored before the first is still a decoder's input.
+    outside = ~(np.maximum.accumulate(needed[:, ::-1], 1)[:, ::-1])
+    if masks:
+        outside |= ~np.maximum.accumulate(needed, 1)
+    outside[~needed.any(1)] &= not masks  # A row that is all masked attends to all of its padding.
+    needed, first = ~outside, (np.arange(len(outside)), (~outside).argmax(1))
+    reads_padding = np.zeros(len(outside), dtype=bool)
+    for path, array in arrays.items() if outside.any() else ():
+        padding = array[outside]
+        filler = np.partition(padding, len(padding) // 2)[len(padding) // 2].item()
+        if path in labels and (array == IGNORED).any():
+            filler = IGNORED
+        elif 2 * np.count_nonzero(padding == filler) <= len(padding):
+            filler = 0 if "mask" in str(path[-1]) or "weight" in str(path[-1]) else None
+        fillers.append(filler)
+        if filler is not None:  # What stands out in the padding may count, such as a label there.
+            needed |= array != filler
+        if path in labels:
+            reads_padding |= (first[1] > 0) & (array[first] != IGNORED)
+    width = needed.shape[1]
+    # On the left, the last column of padding predicts the first label.
+    starts = np.maximum(needed.argmax(1) - 1, 0)
+    stops = np.where(needed.any(1), width - needed[:, ::-1].argmax(1), 0)
+    stops = np.minimum(np.maximum(stops, starts + _NARROWEST), width)
+    elements = sum(tensor.shape[2:].numel() for tensor in fields.values())
+    return Sequences(tuple(fields), width, elements, starts, stops, reads_padding), fillers
+
+
+def _as_array(tensor: Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy()
+
+
+def documents_in(data: Mapping[str, Any]) -> Samples | None:
+    """For one row of several documents, which `position_ids` or `cu_seq_lens_q` tell apart."""
+    positions: Any = data.get("position_ids")
+    labels: Any = data.get("labels")
+    bounds = data.get(_BOUNDS[0])
+    tokens = data.get("input_ids", data.get("inputs_embeds"))
+    if not (isinstance(tokens, Tensor) and tokens.ndim > 1 and len(tokens) == 1) or tokens.is_meta:
+        return None
+    shape = tokens.shape[:2]
+    if isinstance(bounds, Tensor):
+        edges = bounds.flatten().cpu().numpy()
+    elif _has_shape(positions, shape) and data.get("attention_mask") is None:
+        edges = np.append(np.flatnonzero(positions[0].cpu().numpy() == 0), shape[1])
+    else:
+        return None
+    edges = np.union1d(edges, [0, shape[1]])
+    cuts = edges[1:-1]
+    if _has_shape(labels, shape):  # Or a cut would lose a target.
+        cuts = cuts[labels[0].cpu().numpy()[cuts] == IGNORED]
+    shared = (value for key, value in data.items() if key not in _BOUNDS)
+    if not len(cuts) or not all(_has_shape(v, shape) or _is_shared(v) for v in shared):
+        return None
+    starts, stops = np.append(0, cuts), np.append(cuts, shape[1])
+
+    def take(rows: Rows) -> Any:
+        spans = _spans(starts, stops, rows)
+        inner = [np.diff(edges[(start <= edges) & (edges <= stop)]) for start, stop in spans]
+        lengths = np.concatenate(inner)
+        return rebuilt(data, [_of_documents(*item, spans, lengths) for item in data.items()])
+
+    return Samples(len(starts), take, stops - starts)
+
+
+def counts_across_rows(data: Any) -> bool:
+    """Such bounds may have as many entries as there are rows, and must not be cut like them."""
+    return isinstance(data, Mapping) and getattr(data.get(_BOUNDS[0]), "ndim", 0) == 1
+
+
+def rows_with_images(data: Mapping[str, Any], config: Any) -> Samples | None:
+    """For rows with any number of images each, which their placeholder tokens count."""
+    tokens = data.get("input_ids")
+    stretches: dict[str, np.ndarray] = {}  # Where each row's share of a field starts.
+    if config is None or not isinstance(tokens, Tensor) or tokens.ndim != 2 or tokens.is_meta:
+        return None
+    for kind, (pixels, grid, other) in _VISUALS.items():
+        token = getattr(config, f"{kind}_token_id", getattr(config, f"{kind}_token_index", None))
+        if token is None or not isinstance(data.get(pixels), Tensor):
+            continue
+        if data.get(grid) is not None:
+            patches = data[grid].cpu().numpy().prod(1)
+        elif data[pixels].ndim == 4 or data.get(other) is not None:
+            patches = np.ones(len(data[pixels]), dtype=int)
+        else:  # It has a row of images for each sample.
+            continue
+        if (firsts := _first_images((tokens == token).cpu().numpy(), patches)) is None:
+            return None
+        stretches |= {key: firsts for key in (grid, other) if data.get(key) is not None}
+        stretches[pixels] = np.append(0, patches.cumsum())[firsts]
+    if not stretches or any(len(data[key]) != edges[-1] for key, edges in stretches.items()):
+        return None
+    try:
+        samples, take_text = Layout().read({k: v for k, v in data.items() if k not in stretches})
+    except AmbiguousBatch:
+        return None
+
+    def take(rows: Rows) -> Any:
+        fields = take_text(rows)
+        for key, edges in stretches.items():
+            index = np.r_[tuple(slice(*span) for span in _spans(edges[:-1], edges[1:], rows))]
+            fields[key] = _items(data[key], index.tolist())
+        return rebuilt(data, [fields[key] for key in data])
+
+    return Samples(samples, take)
+
+
+def _has_shape(value: Any, shape: torch.Size) -> bool:
+    return isinstance(value, Tensor) and value.shape[:2] == shape
+
+
+def _is_shared(value: Any) -> bool:
+    return (
+        not value.ndim if isinstance(value, Tensor) else isinstance(value, str | float | int | None)
+    )
+
+
+def _spans(starts: np.ndarray, stops: np.ndarray, rows: Rows) -> list[tuple[int, int]]:
+    if isinstance(rows, slice):
+        return [(int(starts[rows.start]), int(stops[rows.stop - 1]))]
+    return [(int(starts[row]), int(stops[row])) for row in rows]
+
+
+def _of_documents(key: str, value: Any, spans: list[tuple[int, int]], lengths: np.ndarray) -> Any:
+    if value is None:
+        return None
+    if key in _BOUNDS:
+        bounds = torch.from_numpy(np.append(0, lengths.cumsum())).to(value.dtype)
+        return bounds.view(*value.shape[:-1], -1).to(value.device, non_blocking=value.is_cuda)
+    if key in _LONGEST:
+        return int(lengths.max())
+    if not isinstance(value, Tensor) or not value.ndim:
+        return value
+    parts = [value[:, start:stop] for start, stop in spans]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def _first_images(is_placeholder: np.ndarray, patches: np.ndarray) -> np.ndarray | None:
+    """The index of each row's first image, and then the number of images."""
+    tokens, shares = np.append(0, is_placeholder.sum(1).cumsum()), np.append(0, patches.cumsum())
+    # Each image has tokens in proportion to its patches, or else one run of them.
+    runs = (np.diff(is_placeholder.astype(np.int8), prepend=0) == 1).sum(1)
+    if runs.sum() == len(patches):
+        return np.append(0, runs.cumsum())
+    firsts = np.searchsorted(shares * tokens[-1], tokens * shares[-1])
+    fits = tokens[-1] and np.array_equal(shares[firsts] * tokens[-1], tokens * shares[-1])
+    return firsts if fits else None
+
+
+def _items(values: Any, index: list[int]) -> Any:
+    """None for no images, which is how a model is told so."""
+    if not index:
+        return None
+    return [values[i] for i in index] if isinstance(values, list) else rows_of(values, index)
