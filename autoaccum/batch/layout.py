@@ -242,7 +242,8 @@ def _parse_ragged(value: Any, path: str) -> _Node:
             value, path, None, {int(value.batch_sizes[0])}, take=ragged.sequence_cutter(value)
         )
     try:
-        return _Node(value, path, None, {value.num_graphs}, take=ragged.graph_cutter(value, path))
+        take = ragged.graph_cutter(value, path)
+        return _Node(value, path, None, {value.num_graphs}, take=take)
     except ragged.Uncuttable as error:
         return _Node(value, path, None, set(), obstacle=str(error))
 

@@ -199,12 +199,22 @@ def test_parts_are_what_pyg_would_collate_and_can_be_joined_again(pyg, make):
     assert contents(joined.data) == contents(data)
 
 
+@pytest.mark.parametrize("make", [rich_graph, hetero_graph])
+def test_graphs_are_taken_by_index_with_the_scalars_added_to_their_batch(pyg, make):
+    graphs, rows = [make(pyg, nodes) for nodes in SIZES], [4, 1, 1]
+    data = pyg.data.Batch.from_data_list(graphs)
+    expected = pyg.data.Batch.from_data_list([graphs[row] for row in rows])
+    data.epoch = expected.epoch = 3
+    assert contents(BatchReader(None, 1).read(data).take(rows)) == contents(expected)
+
+
 CHANGES = {
-    "noise` was added": lambda data: {"noise": torch.rand(data.num_nodes)},
-    "edge_index` was changed": lambda data: {"edge_index": data.edge_index[:, ::2]},
-    "edge_index` points from one graph": lambda data: {"edge_index": data.edge_index.flip(1)},
-    "batch` was changed": lambda data: {"batch": data.batch // 2},
-    "x` is a sparse": lambda data: {"x": data.x.to_sparse()},
+    ".noise` was added": lambda data: {"noise": torch.rand(data.num_nodes)},
+    "` was changed": lambda data: {"edge_index": data.edge_index[:, ::2]},
+    ".edge_index` points from one graph": lambda data: {"edge_index": data.edge_index.flip(1)},
+    ".edge_index` was changed": lambda data: {"edge_index": data.edge_index.repeat(1, 2)},
+    ".batch` was changed": lambda data: {"batch": data.batch // 2},
+    ".x` is a sparse": lambda data: {"x": data.x.to_sparse()},
 }
 
 
@@ -216,7 +226,7 @@ def test_a_batch_that_was_changed_runs_whole_and_is_refused_when_split(pyg, mess
     model, data = on_device(nn.Linear(3, 1).double()), batch_of(pyg)
     data.update(CHANGES[message](data))
     assert Accumulator(model, loss).backward(data).samples == 7
-    with pytest.raises(ValueError, match=f"`batch.{message}.*split_batch="):
+    with pytest.raises(ValueError, match=f"`batch{message}.*split_batch="):
         Accumulator(model, loss, grad_accum=2).backward(data)
 
 
