@@ -5,6 +5,7 @@ per sample. Each reading allows certain sample counts, and the batch as a whole 
 """
 
 import enum
+import functools
 import numbers
 import os
 from collections.abc import Callable, Mapping
@@ -54,7 +55,7 @@ class _Node:
     nodes: list["_Node"] | None = None
     as_fields: set[int] | None = None  # The sample counts that it allows; None for any.
     as_items: int | None = None
-    take: Callable[[Any], Any] | None = None  # For samples that are not rows. It takes slices.
+    take: Take | None = None  # For samples that are not rows.
     obstacle: str | None = None
 
     @property
@@ -238,9 +239,8 @@ class Layout:
 
 def _parse_ragged(value: Any, path: str) -> _Node:
     if isinstance(value, PackedSequence):
-        return _Node(
-            value, path, None, {int(value.batch_sizes[0])}, take=ragged.sequence_cutter(value)
-        )
+        take: Take = functools.partial(ragged.take_sequences, value)
+        return _Node(value, path, None, {int(value.batch_sizes[0])}, take=take)
     try:
         take = ragged.graph_cutter(value, path)
         return _Node(value, path, None, {value.num_graphs}, take=take)

@@ -1,15 +1,19 @@
 """Cuts and joins values that hold samples of different sizes in one tensor: PyTorch Geometric's
 batches, and `PackedSequence`s. For one that is on a GPU, the host waits."""
 
-import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+from torch.nn.utils.rnn import (
+    PackedSequence,
+    pack_padded_sequence,
+    pack_sequence,
+    pad_packed_sequence,
+    unpack_sequence,
+)
 
 from autoaccum.batch.containers import children, leaves_in, same
 
@@ -25,6 +29,20 @@ class Uncuttable(Exception):
 def is_ragged(value: Any) -> bool:
     graph_batch = getattr(sys.modules.get("torch_geometric.data"), "Batch", ())
     return isinstance(value, (PackedSequence, graph_batch))
+
+
+def take_sequences(packed: PackedSequence, rows: slice | list[int]) -> PackedSequence:
+    """`rows` count in the order from before packing. A sorted pack stays sorted if they allow."""
+    padded, lengths = pad_packed_sequence(packed)
+    lengths = lengths[rows]
+    is_sorted = packed.sorted_indices is None and bool((lengths.diff() <= 0).all())
+    return pack_padded_sequence(padded[:, rows], lengths, enforce_sorted=is_sorted)
+
+
+def join_sequences(parts: Sequence[PackedSequence]) -> PackedSequence:
+    """Sorted parts must stay so, or it raises: their loss may ignore `sorted_indices`."""
+    is_sorted = any(part.sorted_indices is None for part in parts)
+    return pack_sequence([item for part in parts for item in unpack_sequence(part)], is_sorted)
 
 
 def graph_cutter(batch: Any, path: str) -> Take:
@@ -103,56 +121,3 @@ def _stays_inside(graph: Any, store: Any, name: str, value: Any) -> bool:
         return True
     value = value.cpu()
     return bool(((value >= 0) & (value < limit)).all())
-
-
-def sequence_cutter(packed: PackedSequence) -> Callable[[slice], PackedSequence]:
-    """Sequences of one length keep their order, so that packed labels stay beside their inputs."""
-
-    @functools.cache
-    def owners() -> np.ndarray:  # Only once, since on a GPU the host waits for it.
-        return _sequence_owners(packed)
-
-    def take(rows: slice) -> PackedSequence:
-        widths = packed.batch_sizes.numpy()
-        columns = np.flatnonzero((rows.start <= owners()) & (owners() < rows.stop))
-        is_there = columns < widths[:, None]
-        tokens = ((widths.cumsum() - widths)[:, None] + columns)[is_there]
-        sizes = is_there.sum(1)
-        return _packed(
-            packed.data[_beside(packed.data, tokens)],
-            torch.from_numpy(sizes[sizes > 0]),
-            None if packed.sorted_indices is None else owners()[columns] - rows.start,
-        )
-
-    return take
-
-
-def join_sequences(parts: Sequence[PackedSequence]) -> PackedSequence:
-    """Sorted parts must stay so, or it raises: their loss may ignore `sorted_indices`."""
-    columns: list[Tensor] = []
-    owners: list[int] = []
-    for part in parts:
-        owners += (_sequence_owners(part) + len(columns)).tolist()
-        columns += unpack_sequence(PackedSequence(part.data, part.batch_sizes))
-    if any(part.sorted_indices is None for part in parts):
-        return pack_sequence(columns)
-    order = np.argsort([-len(column) for column in columns], kind="stable")
-    joined = pack_sequence([columns[index] for index in order])
-    return _packed(joined.data, joined.batch_sizes, np.array(owners)[order])
-
-
-def _sequence_owners(packed: PackedSequence) -> np.ndarray:
-    """The sample in each place of a time step."""
-    if packed.sorted_indices is None:
-        return np.arange(int(packed.batch_sizes[0]))
-    return packed.sorted_indices.cpu().numpy()
-
-
-def _packed(data: Tensor, sizes: Tensor, owners: np.ndarray | None) -> PackedSequence:
-    if owners is None:
-        return PackedSequence(data, sizes)
-    return PackedSequence(data, sizes, _beside(data, owners), _beside(data, owners.argsort()))
-
-
-def _beside(tensor: Tensor, array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array).to(tensor.device, non_blocking=tensor.is_cuda)

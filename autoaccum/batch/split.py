@@ -24,7 +24,6 @@ from autoaccum.batch.containers import (
     tensors_in,
 )
 from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows, Samples, rows_of
-from autoaccum.batch.ragged import is_ragged
 from autoaccum.batch.text import Trim, counts_across_rows, documents_in, rows_with_images
 from autoaccum.memory import host
 from autoaccum.memory.tracker import bytes_of
@@ -183,7 +182,6 @@ class Batch:
                 tensors.append(leaf)
             else:
                 self.has_graphs |= is_graph(leaf)
-                self.takes_indices &= not is_ragged(leaf)
         return tensors
 
     def _read_versions(self) -> list[int]:

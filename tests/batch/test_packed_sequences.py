@@ -91,3 +91,13 @@ def test_parts_hold_their_sequences_and_can_be_joined_again(is_sorted):
 def test_sorted_batches_are_not_joined_into_an_unsorted_one():
     reader = BatchReader(None, 1)
     assert join_batches(reader, [reader.read(batch_of(True)) for _ in range(2)]) is None
+
+
+@either_order
+def test_sequences_are_taken_by_index_and_stay_beside_their_tags(is_sorted):
+    data, rows = batch_of(is_sorted), [6, 1, 1, 4, 0]
+    part = BatchReader(None, 1).read(data).take(rows)
+    for name in ("inputs", "tags"):
+        expected = [rnn.unpack_sequence(data[name])[row] for row in rows]
+        torch.testing.assert_close(rnn.unpack_sequence(part[name]), expected)
+    assert torch.equal(part["inputs"].sorted_indices, part["tags"].sorted_indices)
