@@ -8,7 +8,7 @@ import enum
 import functools
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,10 +18,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from autoaccum.batch import ragged
-from autoaccum.batch.containers import children, is_sequence, path_to, rebuilt
+from autoaccum.batch.containers import children, is_sequence, path_to, rebuilt, same
 
 Rows = slice | list[int]  # Some of a batch's samples.
 Take = Callable[[Rows], Any]
+SplitBatch = Callable[[Any], tuple[int, Callable[[slice], Any]]]
+
+# What joining raises for batches whose shapes, types or fields differ.
+MISMATCH = (ValueError, RuntimeError, TypeError, LookupError)
 
 _ARRAYS = (Tensor, np.ndarray)
 _WHOLE = (
@@ -32,12 +36,14 @@ _CHANNELS = (1, 3, 4)
 
 
 class Samples(NamedTuple):
-    """Where the samples lie in a batch that does not simply have a row for each."""
+    """Where the samples lie in a batch that is more than a few tensors with a row for each."""
 
     number: int
     take: Take
     lengths: np.ndarray | None = None  # If they are documents that are packed into one row.
-    takes_indices: bool = True
+    is_end_to_end: bool = False
+    has_items: bool = False  # Whether a list has an array or a container for each sample.
+    split_batch: SplitBatch | None = None  # The user's, if it found them. It takes only slices.
 
 
 class AmbiguousBatch(ValueError):
@@ -57,6 +63,7 @@ class _Node:
     as_items: int | None = None
     take: Take | None = None  # For samples that are not rows.
     obstacle: str | None = None
+    is_cut_by_item: bool = False
 
     @property
     def counts(self) -> set[int] | None:
@@ -94,7 +101,7 @@ def _alike(values: Any) -> bool:
     ) or not any(isinstance(v, _ARRAYS) or children(v) is not None for v in present)
 
 
-def _images(values: Any) -> bool:
+def are_images(values: Any) -> bool:
     return all(isinstance(v, _ARRAYS) and v.ndim == 3 and len(v) in _CHANNELS for v in values)
 
 
@@ -106,7 +113,7 @@ def _root_holds_fields(root: _Node) -> bool:
     """Whether the outermost list is `[inputs, targets]` rather than a list of samples."""
     values = root.value
     if any(isinstance(value, _ARRAYS) and value.ndim for value in values):
-        if not _images(values) or any(len(value) != 3 for value in values):
+        if not are_images(values) or any(len(value) != 3 for value in values):
             return True
         # Up to three tensors of three rows are more likely a batch of three sequences.
         heights, widths = ({value.shape[axis] for value in values} for axis in (1, 2))
@@ -120,48 +127,33 @@ class Layout:
     """Reads batches, and remembers enough of them to see through a coincidence of sizes."""
 
     def __init__(self) -> None:
-        self._holds_items: dict[str, bool] = {}
-        self._disputes: dict[tuple[str, str], str] = {}
+        self.holds_items: dict[str, bool] = {}  # For each list, by its path.
+        self.disputes: dict[tuple[str, str], str] = {}  # Fields whose lengths once differed.
 
-    def flat_fields(self, batch: Any) -> list[Tensor] | None:
-        """The common case, at a fraction of the cost: a few tensors with equally many rows."""
-        kind = type(batch)
-        if self._disputes or (kind is not tuple and kind is not list and kind is not dict):
-            return None
-        fields = list(batch.values() if kind is dict else batch)
-        rows = set()
-        for field in fields:
-            if type(field) is not Tensor or field.layout is not torch.strided or field.is_nested:
-                return None
-            rows.add(field.shape[:1])
-        if len(rows) != 1 or () in rows:
-            return None
-        if kind is not dict and "batch" not in self._holds_items:
-            if _images(fields):
-                return None
-            self._holds_items["batch"] = False
-        return None if self._holds_items.get("batch") else fields
-
-    def read(self, batch: Any) -> tuple[int, Take]:
-        """The number of samples, and a function that takes some of them."""
+    def read(self, batch: Any) -> Samples:
         root = self._parse(batch, "batch")
-        known = self._holds_items.get("batch")
+        known = self.holds_items.get("batch")
         if root.as_items is not None and (_root_holds_fields(root) if known is None else not known):
             root.as_items = None
         nodes = root.walk()
         samples = self._count(root, nodes)
         paths = {node.path for node in nodes}
-        for pair, reason in self._disputes.items():
+        for pair, reason in self.disputes.items():
             if paths.issuperset(pair):
                 raise AmbiguousBatch(f"in an earlier batch, {reason}")
         # `tuple(zip(*samples))` makes every field a list, so one sure list speaks for the rest.
         itemwise = any(
             node.as_items == samples
-            and (_images(node.value) or samples not in (node.as_fields or ()))
+            and (are_images(node.value) or samples not in (node.as_fields or ()))
             and node.as_fields is not None
             for node in nodes
         )
-        return samples, self._taker(root, samples, itemwise)
+        return Samples(
+            samples,
+            self._taker(root, samples, itemwise),
+            is_end_to_end=any(node.take for node in nodes),
+            has_items=any(node.is_cut_by_item and node.nodes for node in nodes),
+        )
 
     def _parse(self, value: Any, path: str) -> _Node:
         if _has_rows(value):
@@ -189,8 +181,8 @@ class Layout:
             raise AmbiguousBatch(self._disagreement(root))
         for node in nodes:
             if len(counts) > 1 and node.as_items is not None and node.as_fields:
-                items = self._holds_items.get(node.path)
-                if items or (items is None and _images(node.value)):
+                items = self.holds_items.get(node.path)
+                if items or (items is None and are_images(node.value)):
                     counts = counts & {node.as_items} or counts
                 elif items is False or _stacks(node.value):
                     counts = counts & node.as_fields or counts
@@ -211,7 +203,7 @@ class Layout:
             if not (agreed := agreed & child.counts):
                 break
         reason = f"`{child.path}` has {_extent(child)} but `{first.path}` has {_extent(first)}"
-        self._disputes[first.path, child.path] = reason
+        self.disputes[first.path, child.path] = reason
         return reason
 
     def _taker(self, node: _Node, samples: int, itemwise: bool) -> Take:
@@ -221,6 +213,7 @@ class Layout:
         if node.nodes is None:
             return node.take or (lambda rows: rows_of(value, rows))
         if is_sequence(value) and self._by_item(node, samples, itemwise):
+            node.is_cut_by_item = True
             return lambda rows: type(value)(_items(value, rows))
         takers = [self._taker(child, samples, itemwise) for child in node.nodes]
         return lambda rows: _with_encodings(rebuilt(value, [take(rows) for take in takers]), rows)
@@ -228,10 +221,10 @@ class Layout:
     def _by_item(self, node: _Node, samples: int, itemwise: bool) -> bool:
         as_items, as_fields = node.as_items == samples, samples in (node.as_fields or ())
         if as_items != as_fields:
-            self._holds_items[node.path] = as_items
+            self.holds_items[node.path] = as_items
             return as_items
-        if node.path in self._holds_items:
-            return self._holds_items[node.path]
+        if node.path in self.holds_items:
+            return self.holds_items[node.path]
         if itemwise or samples == 1 or _stacks(node.value):
             return itemwise or samples == 1
         raise AmbiguousBatch(_two_readings(node))
@@ -278,3 +271,66 @@ def _two_readings(node: _Node) -> str:
         f"`{node.path}` could be {node.as_items} samples, or {node.as_items} fields of "
         f"{rows} samples each"
     )
+
+
+def concatenated(
+    parts: Sequence[Any],
+    sizes: Sequence[int],
+    is_shared: Callable[[Any, Any], bool] | None = None,
+    is_root: bool = True,
+) -> Any:
+    """Joins batches of `sizes` samples. It guesses at lists, so the caller must check the result.
+
+    `is_shared` is for a layout from `split_batch`, in which samples may lie along any axis, and an
+    array may belong to all of them. It tells whether two parts' arrays are such a one.
+    """
+    first = parts[0]
+    if any(type(part) is not type(first) for part in parts):
+        raise TypeError("The batches hold different types.")
+    if isinstance(first, _ARRAYS) and first.ndim:
+        axis: int | None = 0
+        if is_shared:
+            fitting = (a for a in range(first.ndim) if [p.shape[a] for p in parts] == list(sizes))
+            axis = next(fitting, None)
+            if axis is None and all(is_shared(part, first) for part in parts):
+                return first
+        return (cat if isinstance(first, Tensor) else np.concatenate)(parts, axis or 0)
+    if isinstance(first, PackedSequence):
+        return ragged.join_sequences(parts)
+    if ragged.is_ragged(first):
+        return ragged.join_graphs(parts)
+    if children(first) is None:
+        if not all(same(part, first) for part in parts):
+            raise ValueError("The batches differ in a value that all their samples share.")
+        return first
+    if is_sequence(first) and list(map(len, parts)) == list(sizes):
+        are_fields = all(map(have_rows, parts, sizes)) and not are_images(first)
+        if not are_fields and not (is_root and len(set(sizes)) == 1 and len(first) <= 3):
+            return type(first)(item for part in parts for item in part)
+    fields = [dict(children(part) or ()) for part in parts]
+    if any(own.keys() != fields[0].keys() for own in fields):
+        raise ValueError("The batches have different fields.")
+    columns = ([own[key] for own in fields] for key in fields[0])
+    whole = rebuilt(first, [concatenated(column, sizes, is_shared, False) for column in columns])
+    if isinstance(whole, Mapping) and getattr(whole, "_encodings", None):
+        vars(whole)["_encodings"] = [item for part in parts for item in part.encodings]
+    return whole
+
+
+def cat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Unlike `torch.cat`, it never changes a dtype, and pinned tensors stay pinned."""
+    first = tensors[0]
+    if len({(tensor.dtype, tensor.ndim) for tensor in tensors}) > 1:
+        raise TypeError("The tensors differ in dtype or in their number of dimensions.")
+    if first.requires_grad or not all(map(Tensor.is_pinned, tensors)):
+        return torch.cat([*tensors], axis)
+    shape = list(first.shape)
+    shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
+    is_nhwc = not first.is_contiguous() and first.is_contiguous(memory_format=torch.channels_last)
+    order = torch.channels_last if is_nhwc else torch.contiguous_format
+    out = torch.empty(shape, dtype=first.dtype, device="cpu", pin_memory=True, memory_format=order)
+    return torch.cat([*tensors], axis, out=out)
+
+
+def have_rows(values: Sequence[Any], samples: int) -> bool:
+    return all(getattr(value, "shape", ())[:1] == (samples,) for value in values)

@@ -1,7 +1,6 @@
 """Joins batches into one batch, and the outputs of micro-batches into the output of theirs."""
 
 import contextlib
-import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,20 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from autoaccum.batch import ragged
 from autoaccum.batch.containers import (
     children,
-    is_sequence,
     map_tensors,
     on_host,
     rebuilt,
     same,
     tensors_in,
 )
-from autoaccum.batch.layout import Rows, rows_of
+from autoaccum.batch.layout import MISMATCH, Rows, cat, concatenated, have_rows, rows_of
 from autoaccum.batch.split import Batch, BatchReader
+from autoaccum.batch.text import may_be_packed, padded_alike
 from autoaccum.errors import SplitWarning
 from autoaccum.internals.modes import replays_cuda_graphs
 from autoaccum.memory.base import Memory
@@ -36,50 +33,33 @@ def copy_on_host(reader: BatchReader, batch: Batch) -> Batch:
     return reader.read(outlasting_oom(lambda: on_host(batch.data)))
 
 
-def join_batches(reader: BatchReader, batches: Sequence[Batch]) -> Batch | None:
-    sizes = [batch.samples for batch in batches]
+def join_batches(reader: BatchReader, batches: Sequence[Batch], pad: bool = False) -> Batch | None:
+    """One batch with all their samples, or None. With `pad`, text may differ in width."""
     if len(batches) == 1:
         return batches[0]
-    if any(batch.refusal for batch in batches):
+    if any(batch.refusal or batch.leaves or may_be_packed(batch.data) for batch in batches):
         return None
+    parts, sizes = [batch.data for batch in batches], [batch.samples for batch in batches]
+    is_known = reader.split_batch is None  # Then shapes show whether the join is right.
     with uncounted():
         try:
-            joined = reader.read(_join([batch.data for batch in batches], sizes))
-            bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
-            parts = [joined.take(slice(*rows)) for rows in bounds if not joined.refusal]
-            fits = joined.samples == sum(sizes) and len(parts) == len(batches)
-            return joined if fits and all(map(same, parts, (b.data for b in batches))) else None
-        except (ValueError, RuntimeError, TypeError, LookupError):  # Their shapes or fields differ.
+            if pad and is_known:
+                parts = padded_alike(parts, reader.config)
+            if all(batch.is_flat for batch in batches):
+                return reader.read(_joined_flat(parts))
+            whole = reader.read(concatenated(parts, sizes, None if is_known else same))
+            return whole if whole.is_made_of(parts, sizes, values=not is_known) else None
+        except MISMATCH:
             return None
 
 
-def _join(values: Sequence[Any], sizes: Sequence[int], is_root: bool = True) -> Any:
-    first = values[0]
-    if isinstance(first, Tensor | np.ndarray):
-        if all(same(value, first) for value in values) and not all(
-            _have_rows([value], size) for value, size in zip(values, sizes, strict=True)
-        ):
-            return first
-        # With `split_batch`, the samples may lie along another axis.
-        fitting = (a for a in range(first.ndim) if [v.shape[a] for v in values] == list(sizes))
-        axis = next(fitting, 0)
-        return (
-            torch.cat([*values], axis)
-            if isinstance(first, Tensor)
-            else np.concatenate(values, axis)
-        )
-    if isinstance(first, PackedSequence):
-        return ragged.join_sequences(values)
-    if ragged.is_ragged(first):
-        return ragged.join_graphs(values)
-    if children(first) is None:
-        return first
-    if is_sequence(first) and list(map(len, values)) == list(sizes):
-        are_fields = all(_have_rows(v, size) for v, size in zip(values, sizes, strict=True))
-        if not are_fields and not (is_root and len(set(sizes)) == 1 and len(first) <= 3):
-            return type(first)(item for value in values for item in value)
-    columns = zip(*([child for _, child in children(v) or ()] for v in values), strict=True)
-    return rebuilt(first, [_join(column, sizes, False) for column in columns])
+def _joined_flat(parts: Sequence[Any]) -> Any:
+    first = parts[0]
+    if any(type(part) is not type(first) or len(part) != len(first) for part in parts):
+        raise TypeError("The batches have different fields.")
+    if type(first) is dict:
+        return {key: cat([part[key] for part in parts]) for key in first}
+    return type(first)(map(cat, zip(*parts, strict=True)))
 
 
 def joined(parts: Sequence[Any], sizes: Sequence[int] | None) -> Any:
@@ -155,7 +135,7 @@ def _are_fields(lists: Sequence[list[Any]], sizes: Sequence[int] | None) -> bool
 
 def own_rows(outputs: Any, rows: Rows, samples: int) -> Any:
     """Some samples' share of whatever in `outputs` has rows, or an item, for each of `samples`."""
-    if isinstance(outputs, list) and len(outputs) == samples and not _have_rows(outputs, samples):
+    if isinstance(outputs, list) and len(outputs) == samples and not have_rows(outputs, samples):
         return outputs[rows] if isinstance(rows, slice) else [outputs[row] for row in rows]
     if (items := children(outputs)) is not None:
         return rebuilt(outputs, [own_rows(child, rows, samples) for _, child in items])
@@ -167,10 +147,6 @@ def own_rows(outputs: Any, rows: Rows, samples: int) -> Any:
         return outputs[rows.start * each : rows.stop * each]
     # Micro-batches that were grouped by length have different numbers of tokens for a sample.
     return rows_of(outputs, rows) if each == 1 else outputs
-
-
-def _have_rows(values: Sequence[Any], samples: int) -> bool:
-    return all(getattr(value, "shape", ())[:1] == (samples,) for value in values)
 
 
 class Outputs:

@@ -3,12 +3,15 @@
 import bisect
 import functools
 import itertools
+import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from autoaccum.arguments import as_python, is_count
@@ -16,19 +19,35 @@ from autoaccum.batch.containers import (
     children,
     is_graph,
     leaves_in,
+    map_all_tensors,
     map_tensors,
     moved,
     on_host,
     rebuilt,
-    tensor_on,
+    same,
     tensors_in,
 )
-from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows, Samples, rows_of
-from autoaccum.batch.text import Trim, counts_across_rows, documents_in, rows_with_images
+from autoaccum.batch.layout import (
+    MISMATCH,
+    AmbiguousBatch,
+    Layout,
+    Rows,
+    Samples,
+    SplitBatch,
+    are_images,
+    concatenated,
+    rows_of,
+)
+from autoaccum.batch.text import (
+    END_TO_END_KEYS,
+    Trim,
+    counts_across_rows,
+    documents_in,
+    may_be_packed,
+    rows_with_images,
+)
 from autoaccum.memory import host
-from autoaccum.memory.tracker import bytes_of
-
-SplitBatch = Callable[[Any], tuple[int, Callable[[slice], Any]]]
+from autoaccum.memory.tracker import bytes_of, uncounted
 
 _SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a copy of the batch.
 _HAS_GRAPH = (
@@ -73,33 +92,38 @@ class MicroBatch:
 class Batch:
     borrowed = False  # From another rank, only to keep step with it.
     has_graphs = False
-    leaves: tuple[torch.Tensor, ...] = ()  # Inputs that get gradients of their own.
+    # Whether samples share one axis: packed documents, a row's images, graphs, packed sequences.
+    is_end_to_end = False
+    is_flat = False  # A plain tuple, list or dict of tensors, each with a row per sample.
+    takes_indices = True  # Whether `take` accepts a list as well as a slice.
+    lengths: np.ndarray | None = None  # Of the documents in a packed row.
+    leaves: tuple[Tensor, ...] = ()  # Inputs that get gradients of their own.
     refusal: str | None = None  # Why it cannot be cut. Harmless while it fits whole.
     labelled: np.ndarray | None = None  # Which labels count, once that has been read.
-    _originals: dict[int, torch.Tensor] | None = None  # Copies on the host, by the tensors' ids.
+    _originals: dict[int, Tensor] | None = None  # Copies on the host, by the tensors' ids.
 
     def __init__(
         self, data: Any, layout: Layout, samples: Samples | None, group: int | None
     ) -> None:
         """Without `samples`, the `layout` finds them."""
-        self.data, self.lengths = data, samples.lengths if samples else None
-        self.takes_indices = samples is None or samples.takes_indices
-        flat = None if samples else layout.flat_fields(data)
-        self.tensors = flat or self._find_tensors()
-        self._is_flat = flat is not None
-        try:
-            if flat:
-                self.samples = flat[0].shape[0]
-            elif samples:
-                self.samples, self._take = samples.number, samples.take
-            else:
-                self.samples, self._take = layout.read(data)
-        except AmbiguousBatch as error:
-            self.samples, self.refusal = self._guess_samples(), str(error)
+        self.data, self._layout, self._group = data, layout, group
+        if samples is None and (flat := _flat_fields(data, layout)):
+            self.tensors, self.samples, self.is_flat = flat, flat[0].shape[0], True
+        else:
+            self.tensors = self._find_tensors()
+            try:
+                self._found = found = samples or layout.read(data)
+                self.samples, self.lengths = found.number, found.lengths
+                self.is_end_to_end = found.is_end_to_end
+                self.takes_indices = found.split_batch is None
+            except AmbiguousBatch as error:
+                self.samples, self.refusal = self._guess_samples(), str(error)
         if self.samples == 0:
             raise ValueError("This batch has no samples. Leave empty batches out of the loader.")
-        elements, self._versions = 0, self._read_versions()
+        elements = 0
+        self._versions: list[int] = []
         for tensor in self.tensors:
+            self._versions.append(0 if tensor.is_inference() else tensor._version)
             elements += tensor.numel()
             if tensor.requires_grad and tensor.is_leaf:
                 self.leaves += (tensor,)
@@ -122,6 +146,7 @@ class Batch:
         if self.lengths is not None:
             self.unit_size *= self.samples
             self.samples, self.units, self.lengths = 1, 1, None
+            self.is_end_to_end = False
 
     def typical(self, samples: int) -> Rows:
         """So many samples that take about their share of the batch's memory."""
@@ -132,9 +157,62 @@ class Batch:
     def take(self, rows: Rows) -> Any:
         if rows == slice(0, self.samples):
             return self.data
-        if self._is_flat:
+        if self.is_flat:
             return rebuilt(self.data, [rows_of(tensor, rows) for tensor in self.tensors])
-        return self._take(rows)
+        return self._found.take(rows)
+
+    def select(self, rows: list[int]) -> "Batch | None":
+        """A batch of these samples in this order, or None if that cannot be made.
+
+        Inputs that need gradients get leaves of their own. The items of a list are not copied.
+        """
+        if self.refusal or (self.lengths is None and may_be_packed(self.data)):
+            return None
+        with uncounted():
+            if not self.takes_indices:
+                return self._select_by_slices(rows)
+            data = self.take(rows)
+            if self.is_flat or self.leaves:
+                batch = Batch(_with_new_leaves(data), self._layout, None, self._group)
+                return None if batch.refusal or batch.samples != len(rows) else batch
+
+        # Read afresh, it could be misread: three copies of an RGB image look like three fields.
+        def take(own: Rows) -> Any:
+            return self.take(np.array(rows)[own].tolist())
+
+        lengths = None if self.lengths is None else self.lengths[rows]
+        found = self._found._replace(number=len(rows), take=take, lengths=lengths)
+        return Batch(data, self._layout, found, self._group)
+
+    def repeated(self, row: int, times: int) -> "Batch | None":
+        return self.select([row] * times)
+
+    def _select_by_slices(self, rows: list[int]) -> "Batch | None":
+        split_batch, sizes = self._found.split_batch, [1] * len(rows)
+        assert split_batch is not None
+        parts = [self._found.take(slice(row, row + 1)) for row in rows]
+        try:
+            data = _with_new_leaves(concatenated(parts, sizes, operator.is_))
+            batch = Batch(data, self._layout, _as_the_user_says(split_batch, data), self._group)
+            return batch if batch.is_made_of(parts, sizes, values=True) else None
+        except MISMATCH:
+            return None
+
+    def is_made_of(self, parts: Sequence[Any], sizes: Sequence[int], values: bool) -> bool:
+        """Whether cutting it gives `parts` back. Without `values`, their shapes are enough."""
+        if self.refusal or self.samples != sum(sizes):
+            return False
+        cuts = itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)]))
+        return all(same(self.take(c), part, values) for c, part in zip(cuts, parts, strict=True))
+
+    def sample_sizes(self) -> np.ndarray | None:
+        """The elements in each sample, if samples are items of a list and differ in shape."""
+        if self.is_flat or self.refusal or not self._found.has_items:
+            return None
+        shapes = [_shapes_in(self.take(slice(row, row + 1))) for row in range(self.samples)]
+        if all(own == shapes[0] for own in shapes):
+            return None
+        return np.array([sum(map(math.prod, own)) for own in shapes])
 
     def on_device(
         self, rows: Rows, device: torch.device, duplicate: bool = False, trim: Trim | None = None
@@ -142,13 +220,18 @@ class Batch:
         """Some samples on `device`. A duplicate is safe from changes in place."""
         if trim:
             return moved(trim.applied_to(self.take(rows)), device, duplicate)
-        if not self._is_flat:
+        if not self.is_flat or type(rows) is not slice:
             return moved(self.take(rows), device, duplicate)
-        whole = rows == slice(0, self.samples)
-        fields = [
-            tensor_on(t if whole else rows_of(t, rows), device, duplicate) for t in self.tensors
-        ]
-        return rebuilt(self.data, fields)
+        # The same as above, but every step comes here, so it calls as little as it can.
+        whole, fields = rows.start == 0 and rows.stop == self.samples, []
+        for tensor in self.tensors:
+            tensor = tensor if whole else tensor[rows]
+            copied = duplicate or tensor.is_inference()
+            if copied or tensor.device != device:
+                tensor = tensor.to(device, non_blocking=device.type == "cuda", copy=copied)
+            fields.append(tensor)
+        kind = type(self.data)
+        return dict(zip(self.data, fields, strict=True)) if kind is dict else kind(fields)
 
     def keep_original(self, device: torch.device) -> None:
         """Lets a change in place be undone. A tensor on another device is safe as it is."""
@@ -175,10 +258,10 @@ class Batch:
         if not shared_only:
             self._versions = self._read_versions()
 
-    def _find_tensors(self) -> list[torch.Tensor]:
+    def _find_tensors(self) -> list[Tensor]:
         tensors = []
         for leaf in leaves_in(self.data):
-            if isinstance(leaf, torch.Tensor):
+            if isinstance(leaf, Tensor):
                 tensors.append(leaf)
             else:
                 self.has_graphs |= is_graph(leaf)
@@ -195,6 +278,35 @@ class Batch:
             return int(data.batch_sizes[0])
         countable = isinstance(data, Sized) and getattr(data, "ndim", 1) > 0
         return max(1, len(data)) if countable else 1
+
+
+def _flat_fields(data: Any, layout: Layout) -> list[Tensor] | None:
+    """The common case, at a fraction of the cost: a few tensors with equally many rows."""
+    kind = type(data)
+    if layout.disputes or (kind is not tuple and kind is not list and kind is not dict):
+        return None
+    fields = list(data.values() if kind is dict else data)
+    rows = set()
+    for field in fields:
+        if type(field) is not Tensor or field.layout is not torch.strided or field.is_nested:
+            return None
+        rows.add(field.shape[:1])
+    if len(rows) != 1 or () in rows:
+        return None
+    if kind is not dict and "batch" not in layout.holds_items:
+        if are_images(fields):
+            return None
+        layout.holds_items["batch"] = False
+    return None if layout.holds_items.get("batch") else fields
+
+
+def _with_new_leaves(data: Any) -> Any:
+    return map_all_tensors(lambda t: t.detach().requires_grad_() if t.requires_grad else t, data)
+
+
+def _shapes_in(data: Any) -> list[tuple[int, ...]]:
+    arrays = (leaf for leaf in leaves_in(data) if isinstance(leaf, Tensor | np.ndarray))
+    return [array.shape for array in arrays if not getattr(array, "is_nested", False)]
 
 
 def _cut_by_size(sizes: np.ndarray, parts: int) -> list[slice]:
@@ -224,29 +336,31 @@ class BatchReader:
     ) -> None:
         self.group: int | None = as_python(group)  # Samples that stay together; None for all.
         self.cuts_documents = True  # Until a check shows that the model reads across them.
-        self._layout, self._split_batch, self._config = Layout(), split_batch, config
+        self._layout, self.split_batch, self.config = Layout(), split_batch, config
 
     def read(self, data: Any, grouped: bool = True, checked: bool = True) -> Batch:
         """A packed row is one sample, unless its cut will be `checked`."""
-        samples = None
-        if self._split_batch:
-            samples = _as_the_user_says(self._split_batch(data))
-        elif type(data) is not tuple and isinstance(data, Mapping):
-            samples = rows_with_images(data, self._config)
-            if checked and self.cuts_documents and self.group == 1:
-                samples = samples or documents_in(data)
-        batch = Batch(data, self._layout, samples, self.group if grouped else 1)
-        if not (samples or type(data) is tuple) and counts_across_rows(data):
+        group, kind = self.group if grouped else 1, type(data)
+        if self.split_batch:
+            return Batch(data, self._layout, _as_the_user_says(self.split_batch, data), group)
+        is_mapping = kind is dict or (kind not in (tuple, list) and isinstance(data, Mapping))
+        if not is_mapping or END_TO_END_KEYS.isdisjoint(data):
+            return Batch(data, self._layout, None, group)
+        samples = rows_with_images(data, self.config)
+        if checked and self.cuts_documents and self.group == 1:
+            samples = samples or documents_in(data)
+        batch = Batch(data, self._layout, samples, group)
+        if not samples and counts_across_rows(data):
             batch.refusal = str(AmbiguousBatch("its `cu_seq_lens_q` count across its rows"))
         return batch
 
 
-def _as_the_user_says(layout: Any) -> Samples:
+def _as_the_user_says(split_batch: SplitBatch, data: Any) -> Samples:
+    layout: Any = split_batch(data)
     is_pair = isinstance(layout, tuple) and len(layout) == 2
     if is_pair and callable(layout[1]) and (is_count(layout[0]) or layout[0] == 0):
-        return Samples(
-            int(layout[0]), functools.partial(_take_slice, layout[1]), takes_indices=False
-        )
+        take = functools.partial(_take_slice, layout[1])
+        return Samples(int(layout[0]), take, split_batch=split_batch)
     raise TypeError(
         "`split_batch(batch)` must return the number of samples and a function that takes a slice "
         "of them, such as `len(y), lambda rows: (x[:, rows], y[rows])`."

@@ -4,7 +4,7 @@ Each is found by reading values, so for a batch on a GPU the host waits.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from autoaccum.batch.layout import AmbiguousBatch, Layout, Rows, Samples, rows_o
 IGNORED = -100  # A label that torch's losses pass over.
 
 _MASK = "attention_mask"
+_LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8)
 _NARROWEST = 2  # A shifted loss needs a position to predict from, and one to predict.
 _BOUNDS, _LONGEST = ("cu_seq_lens_q", "cu_seq_lens_k"), ("max_length_q", "max_length_k")
 # By kind: the pixels, the grid of patches, and other fields with a row for each.
@@ -24,6 +25,8 @@ _VISUALS = {
     "image": ("pixel_values", "image_grid_thw", "image_sizes"),
     "video": ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts"),
 }
+# A mapping with none of these has neither packed documents nor images laid end to end.
+END_TO_END_KEYS = frozenset(["position_ids", _BOUNDS[0], "pixel_values", "pixel_values_videos"])
 
 Path = tuple[Any, ...]
 
@@ -52,13 +55,14 @@ class Columns(NamedTuple):
 class Trim(tuple[Columns, ...]):
     """What one micro-batch loses, for each width in its batch."""
 
-    def applied_to(self, data: Any, path: Path = ()) -> Any:
-        if (items := _fields(data, path)) is not None:
-            return rebuilt(data, [self.applied_to(value, (*path, key)) for key, value in items])
-        for paths, left, right in self:
-            if path in paths:
-                return data[:, left : data.shape[1] - right].contiguous()
-        return data
+    def applied_to(self, data: Any) -> Any:
+        def trimmed(path: Path, value: Any) -> Any:
+            for paths, left, right in self:
+                if path in paths:
+                    return value[:, left : value.shape[1] - right].contiguous()
+            return value
+
+        return _map_fields(trimmed, data)
 
 
 class Padding(NamedTuple):
@@ -111,6 +115,12 @@ def _fields(data: Any, path: Path) -> Any:
     return children(data) if is_outer or isinstance(data, Mapping) else None
 
 
+def _map_fields(function: Callable[[Path, Any], Any], data: Any, path: Path = ()) -> Any:
+    if (items := _fields(data, path)) is None:
+        return function(path, data)
+    return rebuilt(data, [_map_fields(function, value, (*path, key)) for key, value in items])
+
+
 def _tensors(data: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(data, Tensor) and not (data.is_meta or data.is_nested):
         yield path, data
@@ -161,6 +171,77 @@ def _as_array(tensor: Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
+def padded_alike(batches: Sequence[Any], config: Any) -> list[Any]:
+    """The batches, with their text padded to the widest. Fields that cannot be are left alone."""
+    tensors = [{path: t for path, t in _tensors(data, ()) if t.ndim > 1} for data in batches]
+    groups: dict[tuple[int, ...], dict[Path, list[Tensor]]] = {}  # By their width in each batch.
+    for path in tensors[0]:
+        column = [own[path] for own in tensors if path in own]
+        widths = tuple(tensor.shape[1] for tensor in column)
+        if len(column) == len(batches) and len(set(widths)) > 1:
+            groups.setdefault(widths, {})[path] = column
+    padded: dict[Path, list[Tensor]] = {}
+    for widths, fields in groups.items():
+        padded |= _padded_group(fields, max(widths), config)
+
+    def replaced(index: int) -> Any:
+        return _map_fields(lambda p, v: padded[p][index] if p in padded else v, batches[index])
+
+    return [replaced(index) for index in range(len(batches))]
+
+
+def _padded_group(
+    fields: dict[Path, list[Tensor]], width: int, config: Any
+) -> dict[Path, list[Tensor]]:
+    """Fields that have one width in each batch. Nothing, unless all of them can be padded."""
+    names = {path: str(path[-1]) for path in fields}
+    flat = [path for path, column in fields.items() if column[0].ndim == 2]
+    masks = [path for path in flat if _MASK in names[path]]
+    labels = [path for path in flat if names[path].endswith("labels")]
+    if masks:
+        is_padding = [_as_array(mask) == 0 for mask in fields[masks[0]]]
+        left, right = (any(own[:, end].any() for own in is_padding) for end in (0, -1))
+        on_left = left and not right
+    elif labels and all(path in labels or names[path].startswith("decoder_") for path in fields):
+        is_padding, on_left = [_as_array(own) == IGNORED for own in fields[labels[0]]], False
+    else:
+        return {}
+    padded = {}
+    for path, column in fields.items():
+        pairs = zip(column, is_padding, strict=True)
+        shown = [_as_array(tensor)[where] for tensor, where in pairs] if path in flat else [[]]
+        filler = _filler(names[path], np.concatenate(shown), config)
+        if filler is None or (filler == IGNORED and column[0].dtype not in _LABEL_DTYPES):
+            return {}
+        padded[path] = [_padded(tensor, width, filler, on_left) for tensor in column]
+    return padded
+
+
+def _filler(name: str, shown: np.ndarray, config: Any) -> float | None:
+    """What to pad a field with, given the values that its padding has so far. None if unknown."""
+    if "mask" in name or name.endswith("inputs_embeds"):
+        return 0
+    if name.endswith("labels"):
+        return IGNORED
+    values, counts = np.unique(shown, return_counts=True)
+    is_token = name.endswith("input_ids")
+    if not (is_token or name.endswith(("token_type_ids", "position_ids"))):
+        return values.item() if len(values) == 1 else None  # 0 could be a target that counts.
+    if len(values):
+        return values[counts.argmax()].item()
+    token = getattr(config, "pad_token_id", None)
+    return token if is_token and isinstance(token, int) and token >= 0 else 0
+
+
+def _padded(tensor: Tensor, width: int, filler: float, on_left: bool) -> Tensor:
+    rows, own, *rest = tensor.shape
+    if own == width:
+        return tensor
+    wide = tensor.new_full((rows, width, *rest), filler, pin_memory=tensor.is_pinned())
+    wide.narrow(1, width - own if on_left else 0, own).copy_(tensor)
+    return wide
+
+
 def documents_in(data: Mapping[str, Any]) -> Samples | None:
     """For one row of several documents, which `position_ids` or `cu_seq_lens_q` tell apart."""
     positions: Any = data.get("position_ids")
@@ -189,9 +270,24 @@ def documents_in(data: Mapping[str, Any]) -> Samples | None:
         spans = _spans(starts, stops, rows)
         inner = [np.diff(edges[(start <= edges) & (edges <= stop)]) for start, stop in spans]
         lengths = np.concatenate(inner)
-        return rebuilt(data, [_of_documents(*item, spans, lengths) for item in data.items()])
+        fields = {key: _of_documents(key, value, spans, lengths) for key, value in data.items()}
+        if isinstance(rows, list) and _has_shape(labels, shape):
+            # The row's first label has no token before it. Behind another document, it would.
+            firsts = np.cumsum([0, *(stop - start for start, stop in spans[:-1])])
+            fields["labels"] = fields["labels"].clone()
+            for first in firsts[np.equal(rows, 0)].tolist():
+                fields["labels"][:, first].fill_(IGNORED)
+        return rebuilt(data, list(fields.values()))
 
-    return Samples(len(starts), take, stops - starts)
+    return Samples(len(starts), take, stops - starts, is_end_to_end=True)
+
+
+def may_be_packed(data: Any) -> bool:
+    """Whether it has the fields and the shape of a packed row. No values are read."""
+    if not isinstance(data, Mapping):
+        return False
+    is_one_row = getattr(data.get("position_ids"), "shape", ())[:-1] == (1,)
+    return data.get(_BOUNDS[0]) is not None or (is_one_row and data.get(_MASK) is None)
 
 
 def counts_across_rows(data: Any) -> bool:
@@ -222,18 +318,18 @@ def rows_with_images(data: Mapping[str, Any], config: Any) -> Samples | None:
     if not stretches or any(len(data[key]) != edges[-1] for key, edges in stretches.items()):
         return None
     try:
-        samples, take_text = Layout().read({k: v for k, v in data.items() if k not in stretches})
+        text = Layout().read({k: v for k, v in data.items() if k not in stretches})
     except AmbiguousBatch:
         return None
 
     def take(rows: Rows) -> Any:
-        fields = take_text(rows)
+        fields = text.take(rows)
         for key, edges in stretches.items():
             index = np.r_[tuple(slice(*span) for span in _spans(edges[:-1], edges[1:], rows))]
             fields[key] = _items(data[key], index.tolist())
         return rebuilt(data, [fields[key] for key in data])
 
-    return Samples(samples, take)
+    return Samples(text.number, take, is_end_to_end=True)
 
 
 def _has_shape(value: Any, shape: torch.Size) -> bool:
