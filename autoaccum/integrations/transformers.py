@@ -1,27 +1,41 @@
 """The Transformers Trainer, with an Accumulator for its forward and backward passes.
 
-The other trainer's `training_step` and `prediction_step` run as they are, once per batch. While
+The base class's `training_step` and `prediction_step` run as they are, once per batch. While
 they do, `self.compute_loss` is a stand-in that runs the real one in micro-batches.
+`transformers_effects.py` makes what the real one logs count once for each step.
 """
 
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from autoaccum.batch.containers import moved
+from autoaccum.accumulator import Accumulator
+from autoaccum.batch.containers import children, map_tensors, moved, on_host, rebuilt, tensors_in
 from autoaccum.errors import SplitWarning
-from autoaccum.integrations import settings
-from autoaccum.integrations.attributes import replaced
-from autoaccum.integrations.split_loss import SplitLoss
+from autoaccum.integrations.common import replaced, unique
+from autoaccum.integrations.transformers_effects import Call, Received, SideEffects
+from autoaccum.internals.modes import eval_mode, uncompiled, with_gradients, wrapped_forward
+from autoaccum.loss.terms import unpack
+from autoaccum.passes.two_stage import TwoStage
+from autoaccum.rollback.rng import RNGState
 
 __all__ = ["AutoAccumTrainer"]
 
+_SET_ELSEWHERE = {
+    "compute_loss": "Override the `compute_loss` method, or pass `compute_loss_func=`",
+    "criterion": "Pass `compute_loss_func=`",
+    "optimizers": "The Trainer's optimizer is used",
+    "precision": "Set `bf16` or `fp16` in the TrainingArguments",
+    "scaler": "Set `fp16` in the TrainingArguments",
+}
 _NOT_SPLIT = (
     "This trainer's `training_step` is not split, since it does not take its loss from one call of "
     "`self.compute_loss(model, inputs)`. Move its forward pass and its loss there."
@@ -34,6 +48,10 @@ _CANNOT_RUN = (
     "AutoAccumTrainer cannot be used with a `training_step` that {}. Compute the whole loss in one "
     "call of `compute_loss`, and pass it to `self.accelerator.backward` as it is."
 )
+
+_PAIRED = "paired "  # Prefixes the fields that have been given a row for each pair.
+_LEFT_OUT = "fields left out"  # A field that names those to make anew for each micro-batch.
+_ACROSS_ROWS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 class AutoAccumTrainer(transformers.Trainer):
@@ -48,12 +66,14 @@ class AutoAccumTrainer(transformers.Trainer):
         self, *args: Any, accumulator_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         self._options = dict(accumulator_kwargs or {})
-        settings.check_options(self._options)
-        self._split_losses: dict[str, SplitLoss] = {}
+        for name, cure in _SET_ELSEWHERE.items():
+            if name in self._options and not isinstance(self._options[name], TwoStage):
+                raise ValueError(f"`accumulator_kwargs` cannot set `{name}`. {cure}.")
+        self._split_losses: dict[str, _SplitLoss] = {}
         self._step_batches: tuple[Any, ...] = ()
         self._counted: tuple[Any, ...] = (None,)
         super().__init__(*args, **kwargs)
-        if problem := next(settings.unsafe_settings(self), None):
+        if problem := next(_unsupported(self), None):
             raise ValueError(f"AutoAccumTrainer cannot be used with {problem}")
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +98,7 @@ class AutoAccumTrainer(transformers.Trainer):
                 batches, self._step_batches = list(self._step_batches), ()
                 split = self._split("training", model, scaler=scaler, optimizers=self.optimizer)
                 loss = loss + split.train(batches, keywords, self._counts_itself(keywords)).to(loss)
-            # The step's own backward pass only reaches this leaf, and shows how it was scaled.
+            # The step's own `backward` ends at this leaf, whose gradient shows any scaling.
             losses.append(loss.requires_grad_())
             return loss.clone()
 
@@ -103,7 +123,7 @@ class AutoAccumTrainer(transformers.Trainer):
         step = super().prediction_step
         is_stock = getattr(step, "__func__", None) is transformers.Trainer.prediction_step
         keeps_outputs = not (prediction_loss_only and is_stock)
-        # The Trainer only collects them, so they need not fit on the device together.
+        # Where the Trainer only collects the outputs, they need not fit on the device together.
         stay_on_host = is_stock and not (
             self.args.world_size > 1
             or self.args.batch_eval_metrics
@@ -133,7 +153,8 @@ class AutoAccumTrainer(transformers.Trainer):
             return step(given, inputs, prediction_loss_only, *args, **kwargs)
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
-        self._counted = (super()._get_num_items_in_batch(*args, **kwargs),)  # No counter to merge.
+        # In a tuple, since `SideEffects` would take a bare number for a counter of the loss's.
+        self._counted = (super()._get_num_items_in_batch(*args, **kwargs),)
         return self._counted[0]
 
     def _counts_itself(self, keywords: dict[str, Any]) -> bool:
@@ -157,17 +178,17 @@ class AutoAccumTrainer(transformers.Trainer):
         with replaced(self, compute_loss=stand_in):
             yield
 
-    def _split(self, use: str, model: nn.Module, **options: Any) -> SplitLoss:
+    def _split(self, use: str, model: nn.Module, **options: Any) -> "_SplitLoss":
         """Made on first use, since only then are the model and the optimizer wrapped."""
         if use not in self._split_losses or self._split_losses[use].model is not model:
             options |= self._options
             if use != "training":
                 options.pop("compute_loss", None)
-            self._split_losses[use] = SplitLoss(self, model, use, options)
+            self._split_losses[use] = _SplitLoss(self, model, use, options)
         return self._split_losses[use]
 
     def _factor_of(self, loss: Tensor) -> float:
-        """What the step has multiplied a loss by. Only a division among its batches is harmless."""
+        """What `training_step` multiplied a loss by. It may only divide by its batches."""
         scaler, batches = self.accelerator.scaler, self.args.gradient_accumulation_steps
         scale = scaler.get_scale() if scaler else 1
         factor = 0.0 if loss.grad is None else loss.grad.item() / scale
@@ -196,3 +217,219 @@ class _Predictor:
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         return self.module(*args, **inputs) if args else self._predict(inputs)
+
+
+def _unsupported(trainer: Any) -> Iterator[str]:
+    args, backend = trainer.args, trainer.accelerator.distributed_type.value
+    optimizer = getattr(args.optim, "value", args.optim)
+    if args.auto_find_batch_size:
+        yield "`auto_find_batch_size`, which changes the batch size. Leave it out."
+    if "lomo" in optimizer or "layerwise" in optimizer:
+        yield (
+            f"optim={optimizer!r}, which updates weights during backward, where a retry "
+            "could not undo it. Choose another optimizer."
+        )
+    if args.n_gpu > 1:
+        yield (
+            "several GPUs in one process (DataParallel). Start it with `torchrun`, or choose "
+            "one GPU with CUDA_VISIBLE_DEVICES."
+        )
+    if backend != "NO" and not backend.startswith("MULTI_"):
+        yield f"{backend}. Use one device or DDP, or autoaccum's own Trainer for FSDP2."
+    if getattr(trainer.accelerator, "parallelism_config", None) is not None:
+        yield "`parallelism_config`. Use one device or DDP."
+    losses = getattr(trainer, "loss", None)  # sentence-transformers has one, or one per data set.
+    for loss in losses.values() if isinstance(losses, Mapping) else [losses]:
+        for part in loss.modules() if isinstance(loss, nn.Module) else ():
+            if args.world_size > 1 and getattr(part, "gather_across_devices", False):
+                yield (
+                    "`gather_across_devices`, which would hang ranks whose splits differ. Leave it "
+                    "out and pad all batches to one length: the loss then sees all ranks' samples."
+                )
+
+
+class _Accumulator(Accumulator):
+    # The usual advice is to return a `Loss`, which the Trainer's evaluation cannot take.
+    _HOW_TO_DECLARE = (
+        'If it is only a mean over samples, pass `accumulator_kwargs={"reduction": "mean"}`. If '
+        'they do not lie along the first dimension, put "split_batch" there.'
+    )
+
+
+class _SplitLoss:
+    """Runs the trainer's `compute_loss` through an Accumulator, as if on one batch and one rank.
+
+    Its `use` is "training", "evaluation", or "outputs" for an evaluation that keeps them.
+    """
+
+    def __init__(
+        self, trainer: Any, model: nn.Module, use: str, options: Mapping[str, Any]
+    ) -> None:
+        self.model, self._trainer, self._use = model, trainer, use
+        self._effects = SideEffects(trainer)
+        self._in_stages = "compute_loss" in options  # A `TwoStage`, in place of the trainer's loss.
+        self._cuts_as_given = self._in_stages or bool(options.get("split_batch"))
+        self._has_pairs = _stacks_pairs(trainer) and not self._cuts_as_given
+        self._accumulator = _Accumulator(model, **{"compute_loss": self._recorded, **options})
+        self._keywords: dict[str, Any] = {}  # For the trainer's `compute_loss`.
+        self._counts_itself = self._is_padding_free = False
+
+    def train(self, batches: list[Any], keywords: dict[str, Any], counts_itself: bool) -> Tensor:
+        trainer, batches = self._trainer, [self._for_cutting(batch) for batch in batches]
+        self._keywords, self._counts_itself = keywords, counts_itself
+        # The loss must not divide by the batches or the ranks, since the Accumulator weights them.
+        settings = {"gradient_accumulation_steps": 1, "average_tokens_across_devices": False}
+        if steps := getattr(trainer.args, "steps_per_generation", None):
+            settings["steps_per_generation"] = steps / len(batches)  # GRPO counts loader batches.
+        with (
+            replaced(trainer.args, **settings),
+            replaced(trainer, current_gradient_accumulation_steps=1),
+        ):
+            report = self._accumulator.backward_all(batches)
+            if not self._in_stages:
+                calls = unique(report.outputs[0])
+                is_whole = report.whole_loss and calls[0].samples == report.samples
+                self._effects.commit(calls, is_whole, partial(self._on_one_sample, batches[0]))
+        return report.loss
+
+    def evaluate(self, batch: Any, keywords: dict[str, Any], counts_itself: bool) -> Any:
+        """The loss of this rank's batch, and its outputs on the host."""
+        self._keywords, self._counts_itself = keywords, counts_itself
+        batch, got = self._for_cutting(batch), list[Any]()
+        tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        has_one_row = isinstance(tokens, Tensor) and tokens.ndim == 2 and len(tokens) == 1
+        self._is_padding_free = has_one_row and self._accumulator.reader.read(batch).samples > 1
+        with replaced(self._trainer.args, average_tokens_across_devices=False), self._without_ddp():
+            report = self._accumulator.evaluate([batch], lambda *outputs: got.extend(outputs))
+            calls, outputs = unique(got[0]), got[1]
+            self._effects.commit(calls, False, partial(self._on_one_sample, batch))
+        if self._is_padding_free:
+            outputs = _in_one_row([call.outputs for call in calls])
+        return report.loss, _stacked(outputs) if self._has_pairs else outputs
+
+    def predict(self, batch: Any) -> Any:
+        return self._accumulator.predict(batch, lambda model, part: _without_cache(model(**part)))
+
+    def _for_cutting(self, batch: Any) -> Any:
+        return batch if self._cuts_as_given else _with_sample_rows(batch, self._has_pairs)
+
+    def _recorded(self, model: nn.Module, batch: Any) -> Any:
+        call = Call(self._accumulator.reader.read(batch).samples)
+        loss, outputs = self._loss(batch, call)
+        if self._is_padding_free:  # Its outputs have one row, and not one for each sample.
+            call.outputs, outputs = on_host(outputs), None
+        return loss, ([call] * call.samples, outputs)
+
+    def _loss(self, batch: Any, call: Call, received: Received | None = None) -> Any:
+        trainer, keywords, inputs = self._trainer, dict(self._keywords), _in_own_layout(batch)
+        if keywords.get("num_items_in_batch") is not None:
+            keywords["num_items_in_batch"] = self._count(inputs)
+        with self._effects.deferred(call, received) as accelerator:
+            if self._use == "training":  # The Accumulator adds up the ranks.
+                accelerator.num_processes = 1
+            result = trainer.compute_loss(self.model, inputs, **keywords)
+        if not keywords.get("return_outputs"):
+            return unpack(result)[0], None
+        outputs = _without_cache(result[1]) if self._use == "outputs" else None
+        return result[0], _paired(outputs, 2 * call.samples) if self._has_pairs else outputs
+
+    def _count(self, inputs: Any) -> Any:
+        """Each micro-batch is divided by its own count, and the Accumulator weights them."""
+        trainer = self._trainer
+        if not self._counts_itself:
+            return trainer._get_num_items_in_batch([inputs], trainer.args.device)
+        with self._effects.deferred(Call()):
+            return trainer.get_batch_samples(iter([inputs]), 1, trainer.args.device)[1]
+
+    def _on_one_sample(self, data: Any, call: Call, received: Received) -> Any:
+        model, batch = self._trainer.model, self._accumulator.reader.read(data)
+        device, mode = self._accumulator.budget.memory.device, model.training
+        rows, rng = slice(0, batch.samples if batch.refusal else 1), RNGState([device])
+        try:
+            with with_gradients(), torch.no_grad(), uncompiled(), eval_mode(model):
+                # TRL picks its log by `model.training`. BatchNorm layers stay in eval mode.
+                model.training = mode
+                with self._without_ddp():
+                    sample = batch.on_device(rows, device, duplicate=True)
+                    return self._loss(sample, call, received)[0]
+        finally:
+            rng.restore()
+
+    def _without_ddp(self) -> contextlib.AbstractContextManager[None]:
+        """Bypasses DDP, whose forward pass communicates, in case the loss holds the wrapper."""
+        wrapper = self._trainer.model_wrapped
+        wrappers = [wrapper] if isinstance(wrapper, DistributedDataParallel) else []
+        return wrapped_forward(wrappers, lambda ddp, _, *args, **kw: ddp.module(*args, **kw))
+
+
+def _without_cache(outputs: Any) -> Any:
+    """A cache can be neither joined nor moved, and the Trainer leaves it out anyway."""
+    if not isinstance(outputs, Mapping):
+        return outputs
+    kept = {k: v for k, v in outputs.items() if not isinstance(v, transformers.Cache)}
+    return outputs if len(kept) == len(outputs) else type(outputs)(**kept)
+
+
+def _stacks_pairs(trainer: Any) -> bool:
+    """Whether a batch holds all chosen answers, and then all rejected ones."""
+    return any(
+        kind.__module__.startswith("trl.") and kind.__name__ in ("DPOTrainer", "RewardTrainer")
+        for kind in type(trainer).__mro__
+    )
+
+
+def _with_sample_rows(batch: Any, has_pairs: bool) -> Any:
+    """Rearranges a batch of TRL's so that it can be cut between rows."""
+    if has_pairs:
+        rows = len(batch["input_ids"])
+        stacks = [k for k, v in batch.items() if any(t.shape[:1] == (rows,) for t in tensors_in(v))]
+        others = {name: value for name, value in batch.items() if name not in stacks}
+        return others | {_PAIRED + name: _paired(batch[name], rows) for name in stacks}
+    is_packed = isinstance(batch, Mapping) and batch.keys() >= {"cu_seq_lens_q", "position_ids"}
+    if not is_packed or batch["position_ids"].ndim != 2 or len(batch["position_ids"]) == 1:
+        return batch
+    # Fields such as `cu_seq_lens_q` count through all packed rows, so they cannot be cut.
+    kept = {name: value for name, value in batch.items() if name not in _ACROSS_ROWS}
+    return kept | {_LEFT_OUT: " ".join(name for name in batch if name not in kept)}
+
+
+def _in_own_layout(batch: Any) -> Any:
+    """Undoes `_with_sample_rows` for a micro-batch."""
+    if not isinstance(batch, Mapping):
+        return batch
+    for name in [name for name in batch if str(name).startswith(_PAIRED)]:
+        batch = dict(batch)
+        batch[name.removeprefix(_PAIRED)] = _stacked(batch.pop(name))
+    if _LEFT_OUT in batch:
+        batch, is_first = dict(batch), batch["position_ids"] == 0
+        starts = is_first.flatten().nonzero().flatten()
+        bounds = torch.cat([starts, starts.new_tensor([is_first.numel()])]).int()
+        longest, owners = int(bounds.diff().max()), is_first.flatten().cumsum(0).int() - 1
+        values = bounds, bounds, longest, longest, owners.view_as(is_first)
+        made = dict(zip(_ACROSS_ROWS, values, strict=True))
+        batch.update({name: made[name] for name in batch.pop(_LEFT_OUT).split()})
+    return batch
+
+
+def _paired(value: Any, rows: int) -> Any:
+    def pair(tensor: Tensor) -> Tensor:
+        return tensor.unflatten(0, (2, -1)).movedim(0, 1) if tensor.shape[:1] == (rows,) else tensor
+
+    return map_tensors(pair, value)
+
+
+def _stacked(value: Any) -> Any:
+    return map_tensors(
+        lambda t: t.movedim(1, 0).flatten(0, 1) if t.shape[1:2] == (2,) else t, value
+    )
+
+
+def _in_one_row(parts: Sequence[Any]) -> Any:
+    """Joins the outputs for the documents of a padding-free row."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return torch.cat([*parts], 1) if first.ndim > 1 else first
+    if children(first) is None:
+        return first
+    fields = zip(*([value for _, value in children(part) or ()] for part in parts), strict=True)
+    return rebuilt(first, [_in_one_row(field) for field in fields])
