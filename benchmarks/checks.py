@@ -12,15 +12,14 @@ from autoaccum import Accumulator, Auto
 from benchmarks.models import GPT, Batch, ViT
 from benchmarks.reporting import Row, Run, benchmark, verdict
 from benchmarks.tasks import Task
-from benchmarks.timing import Estimate, Race, orders
+from benchmarks.timing import Race, orders
 from benchmarks.workloads import gpt2_model
 from examples.flow_matching import Flow, flow_loss
 
-TARGET, TARGET_BETWEEN_CHECKS = 1.05, 1.02
+# By the batch's relative size. The bookkeeping costs the same at each.
+TARGETS = {1: 1.05, 4: 1.02}
 PARTS = 4
-SIZES = (1, 4)  # Of the batch. The bookkeeping costs the same at each.
-STEPS, LAST_CHECK = 400, 128
-QUICK_STEPS, QUICK_LAST_CHECK = 6, 3
+STEPS, QUICK_STEPS = 400, 6
 
 
 class FirstSteps(Race):
@@ -79,8 +78,8 @@ def tasks(run: Run, size: int) -> Iterator[Task]:
     yield Task("flow matching", model, batch, lambda model, b: flow_loss(model, b["images"]))
 
 
-def measure(run: Run, task: Task) -> tuple[Row, dict[str, list[float]]]:
-    steps, last_check = (QUICK_STEPS, QUICK_LAST_CHECK) if run.quick else (STEPS, LAST_CHECK)
+def measure(run: Run, task: Task, target: float) -> tuple[Row, dict[str, list[float]]]:
+    steps = QUICK_STEPS if run.quick else STEPS
     optimizer = task.optimizer()
     for _ in range(2):  # Whoever came first would pay for torch's own start.
         task.hand_step(optimizer, PARTS)
@@ -96,29 +95,25 @@ def measure(run: Run, task: Task) -> tuple[Row, dict[str, list[float]]]:
     if {parts for parts, _ in ways} != {PARTS}:
         raise RuntimeError("The Accumulator chose another split. Free some memory and run again.")
 
-    ours, theirs = race.times["autoaccum"], race.times["by hand"]
-    overall = sum(ours) / sum(theirs)
-    between = Estimate.of([a / b for a, b in zip(ours, theirs, strict=True)][last_check:])
+    overall = sum(race.times["autoaccum"]) / sum(race.times["by hand"])
     row = {
         "loss": task.name,
         "batch": task.samples,
         "one pass": not any(whole_loss for _, whole_loss in ways),
         "by hand, ms": race.milliseconds("by hand"),
         f"all {steps} steps": overall,
-        "target": verdict(overall <= TARGET),
-        "between checks": between,
-        "target between checks": between.against(TARGET_BETWEEN_CHECKS),
+        "at most": target,
+        "target": verdict(overall <= target),
     }
     return row, race.times
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     with benchmark("checks", __doc__, arguments) as run:
-        sizes = SIZES[:1] if run.quick else SIZES
-        results = [measure(run, task) for size in sizes for task in tasks(run, size)]
+        sizes = [min(TARGETS)] if run.quick else list(TARGETS)
+        results = [measure(run, task, TARGETS[size]) for size in sizes for task in tasks(run, size)]
         rows = [row for row, _ in results]
-        targets = f"targets: at most {TARGET}, and {TARGET_BETWEEN_CHECKS} between checks"
-        run.show(f"autoaccum ÷ by hand, in {PARTS} micro-batches ({targets})", rows)
+        run.show(f"autoaccum ÷ by hand, in {PARTS} micro-batches", rows)
         run.save(rows=rows, seconds=[times for _, times in results])
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import by_hand, flat_memory, timing, workloads
+from benchmarks import by_hand, flat_memory, footprint, timing, workloads
 from benchmarks.models import compute_loss
 from benchmarks.reporting import Run
 from tests.support import gradient, relative_error
@@ -98,7 +98,24 @@ def test_the_recipe_takes_its_steps(tmp_path):
 def test_overhead_is_measured_for_one_and_four_micro_batches(tmp_path):
     pytest.importorskip("accelerate")
     rows = in_own_process("overhead", tmp_path)["rows"]
-    assert [row["micro-batches"] for row in rows] == [1, 4, 1, 4]
+    assert [(row["micro-batches"], row["at most"]) for row in rows] == [(1, 0.75), (4, 1.0)] * 2
+
+
+def test_the_footprint_counts_the_packages_own_files_and_calls(tmp_path):
+    footprint.main(quick(tmp_path))
+    results = results_of("footprint", tmp_path)
+    lines, files, files_run, calls = (row["count"] for row in results["rows"])
+    assert lines > files > files_run > 0 < calls
+    assert "accumulator.py" in results["calls"]["split"]
+    assert footprint.calls_by_file(RUN, parts=1).total() == calls
+
+
+def test_first_steps_are_divided_by_the_next(tmp_path):
+    pytest.importorskip("transformers")
+    importlib.import_module("benchmarks.first_steps").main(quick(tmp_path))
+    results = results_of("first_steps", tmp_path)
+    ((first, later),) = results["seconds"]
+    assert results["rows"][0]["ratio"]["median"] == first / later
 
 
 def test_every_loop_on_padded_rows_is_charged_its_tokens(tmp_path):
