@@ -1,5 +1,6 @@
 """How often a generated loss gets the unsplit gradient. `--cases N` runs N cases (default: 10000),
-`--first N` starts at case N, and `--case N` shows one case step by step."""
+`--first N` starts at case N, and `--case N` shows one case step by step. `--skip-causes` does
+not train a silently wrong case again, term by term, to find its cause."""
 
 import argparse
 import dataclasses
@@ -22,6 +23,8 @@ MOST_SHOWN = 12
 def explain(outcome: Outcome) -> None:
     pprint.pp(outcome.case, width=100)
     print(f"Made of documented forms: {outcome.case.documented}")
+    if outcome.case.stream:
+        print(f"Its batches come as a {'list' if outcome.case.listed else 'stream'}.")
     for number, step in enumerate(outcome.steps):
         way = "whole loss" if step.whole_loss else "one pass"
         result = ("exact" if step.verdict.exact else "WRONG") + ", warned" * step.warned
@@ -30,13 +33,15 @@ def explain(outcome: Outcome) -> None:
         print(f"Logged: {line}")
     for line in outcome.warnings:
         print(f"Warned: {line}")
+    if outcome.refusal is not None:
+        print(f"Refused: {outcome.refusal}")
     if outcome.crash is not None:
         print("".join(traceback.format_exception(outcome.crash)))
     print(f"Result: {shortfall(outcome) or ('undecided' if outcome.undecided else 'as promised')}")
 
 
-def measure(run: Run, numbers: range) -> None:
-    tally, start = Tally(run.device), time.perf_counter()
+def measure(run: Run, numbers: range, search_causes: bool) -> None:
+    tally, start = Tally(run.device, search_causes), time.perf_counter()
     for done, number in enumerate(numbers, 1):
         tally.add(train(draw(number), run.device))
         if done % 500 == 0:
@@ -47,10 +52,15 @@ def measure(run: Run, numbers: range) -> None:
         for cause, cases in sorted(causes.items(), key=lambda item: -len(item[1])):
             shown = " ".join(map(str, cases[:MOST_SHOWN])) + " ..." * (len(cases) > MOST_SHOWN)
             print(f"  {len(cases):4}  {cause}  [{shown}]")
+    print(f"Streams refused: {tally.counts['refused']} of {tally.counts['streams']}")
     print(f"Undecided, for want of a split step with a clear gradient: {len(tally.undecided)}")
     run.show(f"Cases {numbers[0]} to {numbers[-1]}, in {seconds:.0f} s", tally.rows())
     run.save(
-        rows=tally.rows(), first=numbers[0], shortfalls=tally.shortfalls, undecided=tally.undecided
+        rows=tally.rows(),
+        first=numbers[0],
+        shortfalls=tally.shortfalls,
+        undecided=tally.undecided,
+        refused=tally.counts["refused"],
     )
 
 
@@ -59,6 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--cases", type=int)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--case", type=int)
+    parser.add_argument("--skip-causes", action="store_true")
     options, shared = parser.parse_known_args(arguments)
     if options.cases is not None and options.cases < 1:
         parser.error("--cases must be at least 1.")
@@ -69,7 +80,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if options.first:  # Shards must not overwrite each other.
             run = dataclasses.replace(run, name=f"{run.name}-from-{options.first}")
         count = options.cases or (10 if run.quick else 10_000)
-        measure(run, range(options.first, options.first + count))
+        measure(run, range(options.first, options.first + count), not options.skip_causes)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,16 @@ class Case:
         return any(summand.term in general.PAIRED for summand in self.summands)
 
     @property
+    def listed(self) -> bool:
+        """Whether its several batches come as a list. Joining a list would reorder any pairs."""
+        return self.stream is not None and self.number % 2 == 1 and not self.paired
+
+    @property
+    def streamed(self) -> bool:
+        """Whether its several batches come from an iterator, which can be read only once."""
+        return self.stream is not None and not self.listed
+
+    @property
     def documented(self) -> bool:
         """Whether the docs promise one pass. They do for noise that can be switched off."""
         terms = all(summand.term in DOCUMENTED for summand in self.summands)

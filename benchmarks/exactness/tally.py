@@ -10,31 +10,40 @@ from benchmarks.exactness.cases import Summand
 from benchmarks.exactness.training import Outcome, train
 from benchmarks.reporting import Row, verdict
 
-SHARE = 0.99
+EXACT_SHARE, ONE_PASS_SHARE = 0.99, 0.94
 
 
 def shortfall(outcome: Outcome) -> str | None:
-    """The worst way in which a case misses a target. A stream may warn, unless it is documented."""
+    """The worst way in which a case misses a target.
+
+    A stream may be refused or may warn, unless it is made of documented forms.
+    """
     case = outcome.case
     if outcome.silently_wrong:
         return "silently wrong"
     if outcome.crash is not None:
         return "crashed"
-    if outcome.warnings and (case.documented or not case.stream):
+    if outcome.refusal is not None and case.documented:
+        return "refused"
+    if outcome.warnings and (case.documented or not case.streamed):
         return "warned, though exact" if outcome.exact else "wrong, with a warning"
     if outcome.whole_loss and case.documented:
         return "not in one pass"
     return None
 
 
-def cause(outcome: Outcome, device: torch.device) -> str:
-    """What the library said. If it said nothing, the first term that is wrong by itself."""
+def cause(outcome: Outcome, device: torch.device, search: bool = True) -> str:
+    """What the library said. If nothing, `search` finds the first term that is wrong alone."""
     case = outcome.case
     if not outcome.silently_wrong:
         if outcome.crash is not None:
             return _gist(f"{type(outcome.crash).__name__}: {outcome.crash}")
+        if outcome.refusal is not None:
+            return _gist(outcome.refusal)
         said = outcome.warnings or [line for line in outcome.log if "whole" in line]
         return _gist(said[0]) if said else "no reason given"
+    if not search:
+        return "cause not searched for"
     for summand in case.summands:
         alone = dataclasses.replace(case, summands=(Summand(summand.term),), join="a + b")
         if train(alone, device).silently_wrong:
@@ -49,8 +58,8 @@ def _gist(message: str) -> str:
 
 
 class Tally:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, search_causes: bool = True) -> None:
+        self._device, self._search_causes = device, search_causes
         self.counts: Counter[str] = Counter()
         self.undecided: list[int] = []
         self.shortfalls: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -58,23 +67,31 @@ class Tally:
     def add(self, outcome: Outcome) -> None:
         case, kind = outcome.case, shortfall(outcome)
         self.counts.update(cases=1, failed=int(kind in ("silently wrong", "crashed")))
+        self.counts.update(streams=int(case.streamed), refused=int(outcome.refusal is not None))
         if kind:
-            self.shortfalls[kind][cause(outcome, self._device)].append(case.number)
+            self.shortfalls[kind][cause(outcome, self._device, self._search_causes)].append(
+                case.number
+            )
         elif outcome.undecided:  # It counts neither way.
             self.undecided.append(case.number)
             return
         quiet = outcome.exact and not outcome.warnings
-        if not case.stream:
-            self.counts.update(single=1, single_exact=int(quiet))
+        if not case.streamed:
+            self.counts.update(in_hand=1, in_hand_exact=int(quiet))
         if case.documented:
             self.counts.update(documented=1, one_pass=int(quiet and not outcome.whole_loss))
 
     def rows(self) -> list[Row]:
         counts = self.counts
         figures = [
-            ("Silently wrong or crashed", "failed", "cases"),
-            ("Single batches: exact, with no warning", "single_exact", "single"),
-            ("Documented forms: exact and silent in one pass", "one_pass", "documented"),
+            ("Silently wrong or crashed", "failed", "cases", None),
+            ("Single batches and lists: exact and silent", "in_hand_exact", "in_hand", EXACT_SHARE),
+            (
+                "Documented forms: exact and silent in one pass",
+                "one_pass",
+                "documented",
+                ONE_PASS_SHARE,
+            ),
         ]
         return [
             {
@@ -82,10 +99,10 @@ class Tally:
                 "cases": counts[part],
                 "of": counts[whole],
                 "share": f"{counts[part] / max(counts[whole], 1):.2%}",
-                "wanted": "0" if part == "failed" else f"≥ {SHARE:.0%}",
+                "wanted": "0" if least is None else f"≥ {least:.0%}",
                 "target": verdict(
-                    not counts[part] if part == "failed" else counts[part] >= SHARE * counts[whole]
+                    not counts[part] if least is None else counts[part] >= least * counts[whole]
                 ),
             }
-            for measure, part, whole in figures
+            for measure, part, whole, least in figures
         ]

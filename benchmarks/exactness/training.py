@@ -17,6 +17,8 @@ from benchmarks.exactness.cases import Case, Split
 from benchmarks.exactness.judge import Judge, Verdict
 from benchmarks.exactness.learner import Learner
 
+REFUSAL = "This loss cannot be split exactly"
+
 
 @dataclass(frozen=True)
 class Step:
@@ -33,10 +35,12 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     log: list[str] = field(default_factory=list)
     crash: Exception | None = None
+    refusal: str | None = None  # Of a stream whose loss needs its whole batch.
 
     @property
     def exact(self) -> bool:
-        return self.crash is None and all(step.verdict.exact for step in self.steps)
+        has_finished = self.crash is None and self.refusal is None
+        return has_finished and all(step.verdict.exact for step in self.steps)
 
     @property
     def silently_wrong(self) -> bool:
@@ -82,11 +86,15 @@ def train(case: Case, device: torch.device) -> Outcome:
             with _listening(outcome):
                 if case.stream:
                     loader = as_stream(batch, case.stream, case.paired)
-                    report = accumulator.backward_all(iter(loader))
+                    report = accumulator.backward_all(loader if case.listed else iter(loader))
                 else:
                     report = accumulator.backward(dict(batch))
         except Exception as error:
-            outcome.crash = error
+            is_refusal = isinstance(error, ValueError) and str(error).startswith(REFUSAL)
+            if is_refusal and case.streamed and all(p.grad is None for p in learner.weights):
+                outcome.refusal = str(error)
+            else:
+                outcome.crash = error
             break
         verdict = judge.verdict(batch, learner.answer(report.loss))
         outcome.steps.append(
