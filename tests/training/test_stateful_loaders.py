@@ -72,7 +72,6 @@ LOADERS = {
     "set_epoch": distributed,
     "stream": lambda data: Loader(Rotating(data), 8),
     "by hand": ByHand,
-    "large state": lambda data: ByHand(data, bytes(40_000)),
 }
 
 

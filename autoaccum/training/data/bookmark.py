@@ -14,14 +14,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from torch.utils.data import IterableDataset
 
 from autoaccum.batch.containers import children, map_leaves, rebuilt
 from autoaccum.training.checkpoint.storage import storable
 
 logger = logging.getLogger("autoaccum")
 
-_BYTES_PER_BATCH = 2**15  # A larger state is copied less often, and more batches are read again.
 _ARRAY = "autoaccum.ndarray"
 _END = object()
 
@@ -29,7 +28,7 @@ _END = object()
 class Place(NamedTuple):
     epoch: int
     batches: int  # Of that epoch, before this place.
-    stride: int  # The batches until the next place.
+    stride: int  # Always 1, except in stored checkpoints.
     state: bytes  # Pickled, as the quickest deep copy. It is never stored so.
 
 
@@ -43,7 +42,11 @@ class Bookmark:
     def switch_on(self) -> None:
         loader = self._loader
         is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        self._is_on = is_stateful and getattr(loader, "in_order", True)
+        # Loading a state restarts persistent workers, whose new seed shifts the sampler's order.
+        reseeds = getattr(loader, "persistent_workers", False) and not isinstance(
+            getattr(loader, "dataset", None), IterableDataset
+        )
+        self._is_on = is_stateful and getattr(loader, "in_order", True) and not reseeds
 
     def commit(self) -> None:
         self._committed = self._latest
@@ -88,25 +91,15 @@ class Bookmark:
     def _noting_places(self, epoch: int, start: Place | None) -> Iterator[Any]:
         if start:
             self._load(start)
-        first, due = (start.batches, start.batches + start.stride) if start else (0, 1)
-        seeds = self._seeds()
+        first = start.batches if start else 0
         batches = iter(self._loader)
         for index in itertools.count(first):
-            place = self._take_place(epoch, index) if index == due and self._is_on else None
+            place = self._take_place(epoch, index) if index > first and self._is_on else None
             if (batch := next(batches, _END)) is _END:
                 return
-            if not index and epoch and not all(map(torch.equal, seeds, self._seeds())):
-                due = 0  # A state starts new workers, whose seed would be drawn before the order.
-            if place:
-                self._latest, due = place, index + place.stride
+            self._latest = place or self._latest
             yield batch
             del batch
-
-    def _seeds(self) -> list[torch.Tensor]:
-        """The state of the generator that seeds the workers, if they outlive an epoch."""
-        if not getattr(self._loader, "persistent_workers", False):
-            return []
-        return [(getattr(self._loader, "generator", None) or torch.default_generator).get_state()]
 
     def _take_place(self, epoch: int, batches: int) -> Place | None:
         try:
@@ -115,8 +108,7 @@ class Bookmark:
         except Exception as error:  # Wrappers have the method, whatever they wrap.
             self._give_up(error)
             return None
-        stride = len(copy) // _BYTES_PER_BATCH + 1
-        return None if state is None else Place(epoch, batches, stride, copy)
+        return None if state is None else Place(epoch, batches, 1, copy)
 
     def _load(self, place: Place) -> None:
         self._loader.load_state_dict(pickle.loads(place.state))
