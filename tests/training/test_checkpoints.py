@@ -15,7 +15,7 @@ from tests.training.runs import AtStep, batches_of, noisy_run, outcome, plain_lo
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.name != ".lock")
 
 
 @pytest.fixture(scope="module")

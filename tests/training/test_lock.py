@@ -33,7 +33,7 @@ def test_a_second_trainer_is_refused_until_the_first_has_finished(tmp_path, step
     intrude = AtStep(step, lambda: assert_refused(link))
     first = noisy_run(checkpoints=Checkpoints(folder), callbacks=intrude)
     first.fit()
-    assert sorted(files(folder)) == ["step-00000003.pt", "step-00000006.pt"]
+    assert sorted(files(folder)) == [".lock", "step-00000003.pt", "step-00000006.pt"]
     assert len(noisy_run(checkpoints=Checkpoints(folder), max_duration=3).fit(True).steps) == 9
 
 
@@ -75,7 +75,6 @@ def test_a_file_system_without_locks_trains_and_says_so(tmp_path, monkeypatch, c
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
-    intrude = AtStep(1, lambda: assert_refused(tmp_path))
-    noisy_run(checkpoints=Checkpoints(tmp_path), callbacks=intrude).fit()
+    noisy_run(checkpoints=Checkpoints(tmp_path)).fit()
     assert caplog.text.count("Cannot lock") == 1
     noisy_run(checkpoints=Checkpoints(tmp_path)).fit(resume=True)

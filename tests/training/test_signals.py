@@ -123,14 +123,14 @@ def test_a_second_ctrl_c_does_not_wait(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         noisy_run(checkpoints=Checkpoints(tmp_path), callbacks=AtStep(1, twice)).fit()
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("step-*"))
 
 
 def test_the_users_handler_runs_after_the_save_and_is_put_back(tmp_path):
     seen = []
 
     def handler(number, frame):
-        seen.append(len(list(tmp_path.iterdir())))
+        seen.append(len(list(tmp_path.glob("step-*"))))
 
     terminate = AtStep(1, lambda: signal.raise_signal(signal.SIGTERM))
     with contextlib.ExitStack() as cleanup:

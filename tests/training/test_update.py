@@ -180,7 +180,7 @@ def test_half_an_update_is_neither_repeated_nor_saved(tmp_path):
         trainer.fit()
     assert torch.equal(weights(model[0]), weights(after[1][0]))
     assert torch.equal(weights(model[2]), weights(after[0][2]))
-    assert [path.name for path in tmp_path.iterdir()] == ["step-00000001.pt"]
+    assert [path.name for path in tmp_path.glob("step-*")] == ["step-00000001.pt"]
     trainer.fit(resume=True)
     assert torch.equal(weights(model), weights(after[2]))
 
