@@ -8,11 +8,10 @@ from autoaccum.memory.devices import memory_limit
 from autoaccum.passes.two_stage import TwoStage
 from autoaccum.planning.setting import Auto
 from autoaccum.reports import Loss, StepReport
-from autoaccum.training.checkpoint.checkpoints import Checkpoints
-from autoaccum.training.reporting.callbacks import Callback, EarlyStopping
-from autoaccum.training.reporting.history import History
-from autoaccum.training.reporting.loggers import JsonLinesLogger, TensorBoardLogger
-from autoaccum.training.trainer import Trainer
+from autoaccum.trainer.callbacks import Callback, EarlyStopping, JsonLinesLogger, TensorBoardLogger
+from autoaccum.trainer.checkpoints import Checkpoints
+from autoaccum.trainer.history import History
+from autoaccum.trainer.trainer import Trainer
 
 __all__ = [
     "Accumulator",

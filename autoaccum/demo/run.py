@@ -14,7 +14,7 @@ from autoaccum.demo import screen
 from autoaccum.demo.data import Data, load_data
 from autoaccum.demo.resnet import ResNet
 from autoaccum.demo.settings import DemoError, Settings
-from autoaccum.training.duration import Duration
+from autoaccum.trainer.clock import Duration
 
 _WARM_UP = 0.2  # The share of the run in which the learning rate rises.
 _WAIT_FOR_RANK_0 = 10  # Seconds.

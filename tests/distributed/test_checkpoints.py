@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from autoaccum import Checkpoints, Trainer
-from autoaccum.training.checkpoint.lock import locked
+from autoaccum.trainer.checkpoints import locked
 from tests.distributed.processes import on_ranks, run_ranks
 from tests.distributed.support import (
     Tagger,

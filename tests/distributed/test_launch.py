@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from autoaccum.training import launch
+from autoaccum.trainer import sharding
 from tests.distributed import script
 from tests.distributed.processes import LOOPBACK, TIMEOUT
 from tests.distributed.support import assert_same_weights, plain_training
@@ -54,9 +54,9 @@ def test_each_rank_picks_its_own_card(monkeypatch, start, cards, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(launch, "device_of", lambda model: torch.device(start))
+    monkeypatch.setattr(sharding, "device_of", lambda model: torch.device(start))
     if expected is None:
         with pytest.raises(ValueError, match="start fewer processes"):
-            launch.choose_device("auto", nn.Identity())
+            sharding.choose_device("auto", nn.Identity())
     else:
-        assert launch.choose_device("auto", nn.Identity()) == torch.device(expected)
+        assert sharding.choose_device("auto", nn.Identity()) == torch.device(expected)

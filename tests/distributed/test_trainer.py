@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 
 from autoaccum import Trainer
-from autoaccum.training.update import Update
+from autoaccum.trainer.update import Update
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import (
     WORDS,
@@ -122,7 +122,7 @@ def test_a_rank_without_room_to_step_leaves_no_other_waiting_for_the_norm(rank, 
     trainer = trainer_for(spread(Tagger(blocks=0), kind), [text(2)], callbacks=lambda _: None)
     short = mock.Mock(side_effect=RuntimeError("no room") if rank else None)
     with (
-        mock.patch.object(Update, "_require_room", short),
+        mock.patch.object(Update, "_require_memory", short),
         pytest.raises(RuntimeError, match="no room"),
     ):
         trainer.fit()

@@ -1,0 +1,339 @@
+"""Turns a finished gradient into one update: unscale, clip, step and schedule."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim import lr_scheduler as lr
+
+from autoaccum.arguments import as_python
+from autoaccum.memory.oom import recognise, release_frames
+from autoaccum.memory.sizes import format_size
+from autoaccum.memory.tracker import bytes_of, uncounted
+from autoaccum.parallel.strategy import Strategy
+from autoaccum.planning.budget import Budget
+from autoaccum.planning.optimizers import missing_state_bytes, parameters_of, step_temporary_bytes
+from autoaccum.reports import StepReport
+from autoaccum.trainer.callbacks import Callback
+from autoaccum.trainer.clock import Clock
+
+# For other optimizers, the size of the state is only a guess.
+_KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+_CURE = "Use `fused=True`, an optimizer with less state, fewer trained parameters or more memory"
+_VANISHED = 1e-3  # A learning rate under this share of its peak no longer trains.
+
+
+class Update:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: list[Optimizer],
+        schedulers: list[Any],
+        scheduler_interval: str | None,
+        clip_grad_norm: float | None,
+    ) -> None:
+        _require_optimizers(optimizers, model)
+        _require_schedulers(schedulers, optimizers)
+        if scheduler_interval not in (None, "step", "epoch"):
+            raise ValueError(
+                f'scheduler_interval={scheduler_interval!r} is unknown. Give "step" or "epoch".'
+            )
+        clip_grad_norm = as_python(clip_grad_norm)
+        if clip_grad_norm is not None and not (
+            isinstance(clip_grad_norm, int | float) and clip_grad_norm > 0
+        ):
+            raise ValueError(
+                f"clip_grad_norm={clip_grad_norm!r} is not a norm. Give a positive number, or None."
+            )
+        self._model, self.optimizers, self.schedulers = model, optimizers, schedulers
+        self.plateaus = [s for s in schedulers if isinstance(s, lr.ReduceLROnPlateau)]
+        timed = [s for s in schedulers if s not in self.plateaus]
+        self.per_epoch = timed if scheduler_interval == "epoch" else []
+        self._per_step = [] if self.per_epoch else timed
+        self._clip_grad_norm = clip_grad_norm
+        self.scaler: torch.amp.GradScaler | None = None
+        self.measures = False  # Whether anything reads the gradient's norm and `rate`.
+        self.rate: Tensor | float | None = None  # The learning rate that the latest step used.
+        self.half_done = False  # True while some parameters may be updated and others not.
+        self._memory_checked = False
+
+    def begin(self, resuming: bool) -> None:
+        if self.half_done and not resuming:
+            raise RuntimeError(
+                "An optimizer step failed halfway, so the model may be half updated. Resume from a "
+                "checkpoint, or build the model and its optimizers again."
+            )
+        trained = set(map(id, self.parameters()))
+        self._untrained = [p for p in self._model.parameters() if id(p) not in trained]
+
+    def zero_grad(self) -> None:
+        """Clears what the optimizers train and, so that nothing piles up, the model's others."""
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:  # A callback may have added one.
+                for parameter in group["params"]:
+                    parameter.grad = None
+        for parameter in self._untrained:
+            parameter.grad = None
+
+    def apply(self, budget: Budget, strategy: Strategy) -> Tensor | None:
+        """Gives the norm of the unscaled gradient before clipping, if it was measured."""
+        if not self._memory_checked:
+            with budget.limited():
+                self._require_memory(budget)
+            strategy.vote()  # A sharded norm is a collective, so no rank may go on alone.
+            self._memory_checked = True
+        if self.measures:
+            rate = self.optimizers[0].param_groups[0].get("lr")
+            # Schedulers change a tensor in place, and reading it now would make the host wait.
+            self.rate = rate.detach().clone().reshape(()) if isinstance(rate, Tensor) else rate
+        self.half_done = True
+        try:
+            with budget.limited():
+                stepped, norm = self._step()
+        except Exception as error:
+            if not recognise(error):
+                raise
+            release_frames(error)
+            needed = format_size(step_temporary_bytes(self.optimizers))
+            raise RuntimeError(
+                "The optimizer step ran out of memory, which no split can cure. Some parameters "
+                "may be updated and others not, so the step is neither repeated nor checkpointed. "
+                f"Beside its state it needs about {needed}. {_CURE}, and resume from a checkpoint."
+            ) from error
+        self.half_done = False
+        if stepped:
+            for scheduler in self._per_step:
+                scheduler.step()
+        return norm
+
+    def step_plateaus(self, results: Mapping[str, Any]) -> None:
+        """A plateau scheduler watches the first loss, or with `mode="max"` the first metric."""
+        for scheduler in self.plateaus:
+            scheduler.step(list(results.values())[0 if scheduler.mode == "min" else 1])
+
+    def _require_memory(self, budget: Budget) -> None:
+        """Raises if the state that the first step creates clearly cannot fit."""
+        known = [
+            optimizer
+            for optimizer in self.optimizers
+            if type(optimizer) in _KNOWN
+            and all(p.grad is not None for p in parameters_of(optimizer) if p.requires_grad)
+        ]
+        state = missing_state_bytes(known)
+        if not state or len(budget.devices) > 1:
+            return
+        free = budget.memory.available()
+        if budget.device.type == "cpu":  # There `available` errs on the low side.
+            resident = bytes_of(budget.residents())
+            free = (budget.memory.capacity() or 0) - resident
+        needed = state + step_temporary_bytes(known) // 2  # The temporaries are an upper bound.
+        if free is not None and needed > free:
+            raise RuntimeError(
+                "The optimizer step would run out of memory: it needs at least "
+                f"{format_size(needed)}, and {format_size(max(free, 0))} is free beside the "
+                "weights and gradients. No split can cure that, and no weight has changed. "
+                f"{_CURE}."
+            )
+
+    def _step(self) -> tuple[bool, Tensor | None]:
+        """Whether the step was taken, if a scheduler needs to know, and the gradient's norm."""
+        if self.scaler is not None and self.scaler.is_enabled():
+            return self._scaled_step(self.scaler)
+        wanted = self.measures or self._clip_grad_norm is not None
+        norm = self._clip(self.measures) if wanted else None
+        for optimizer in self.optimizers:
+            optimizer.step()
+        return True, norm
+
+    def _scaled_step(self, scaler: torch.amp.GradScaler) -> tuple[bool, Tensor | None]:
+        # GradScaler refuses an optimizer without gradients.
+        active = [o for o in self.optimizers if any(p.grad is not None for p in parameters_of(o))]
+        if not active:
+            return False, None
+        # GradScaler refuses to unscale fp16 gradients, with which a fused optimizer can still step.
+        measures = len(active) > 1 or (
+            self.measures and all(g.dtype is not torch.float16 for g in self._gradients())
+        )
+        if measures or self._clip_grad_norm is not None:
+            for optimizer in active:
+                scaler.unscale_(optimizer)
+        norm = self._clip(measures)
+        # All optimizers step or none does, since clipping spreads an overflow to all gradients.
+        if len(active) > 1 and norm is not None and not norm.isfinite():
+            scaler.update()
+            return False, norm
+        one = torch.ones((), device=parameters_of(active[0])[0].device) if self._per_step else None
+        before = 0.0 if one is None else scaler.scale(one)
+        for optimizer in active:
+            scaler.step(optimizer)
+        scaler.update()
+        # The scale shrinks exactly when a step is skipped. Reading that makes the host wait.
+        return one is None or bool(scaler.scale(one) >= before), norm
+
+    def _clip(self, measures: bool) -> Tensor | None:
+        """The norm before clipping, if it clips or `measures`."""
+        if self._clip_grad_norm is not None:
+            parameters = list(dict.fromkeys(self.parameters()))
+            norm = torch.nn.utils.clip_grad_norm_(parameters, self._clip_grad_norm)
+        elif measures:
+            with uncounted():
+                norm = torch.nn.utils.get_total_norm(map(_stored_values, self._gradients()))
+        else:
+            return None
+        if hasattr(norm, "full_tensor"):  # Sharded. All ranks must gather it, or none.
+            return norm.full_tensor() if measures else None
+        return norm
+
+    def _gradients(self) -> list[Tensor]:
+        return [p.grad for p in dict.fromkeys(self.parameters()) if p.grad is not None]
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [p for optimizer in self.optimizers for p in parameters_of(optimizer)]
+
+
+def _stored_values(gradient: Tensor) -> Tensor:
+    """torch has no norm of a sparse tensor."""
+    if gradient.layout is torch.strided:
+        return gradient
+    return gradient.to_sparse_coo().coalesce().values()
+
+
+def _require_optimizers(optimizers: list[Any], model: nn.Module) -> None:
+    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+        raise TypeError(
+            "`optimizers` must be a torch optimizer or a list of them, such as "
+            "`torch.optim.AdamW(model.parameters())`."
+        )
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
+        raise ValueError(
+            "LBFGS runs its own closure. Call `Accumulator.backward` from that closure instead of "
+            "using the Trainer."
+        )
+    trained = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
+    own = set(map(id, model.parameters()))
+    if own and not own & trained:
+        raise ValueError(
+            "`optimizers` holds none of the model's parameters. Build it from "
+            "`model.parameters()`, after any `fully_shard`."
+        )
+
+
+def _require_schedulers(schedulers: list[Any], optimizers: list[Optimizer]) -> None:
+    for scheduler in schedulers:
+        name, owner = type(scheduler).__name__, getattr(scheduler, "optimizer", optimizers[0])
+        if (
+            not hasattr(scheduler, "step")
+            or isinstance(scheduler, Optimizer | type)
+            or owner not in optimizers
+        ):
+            raise ValueError(
+                f"{name} is not a scheduler of any of `optimizers`. Build it from an optimizer "
+                "that the Trainer is given."
+            )
+        if not isinstance(scheduler, lr.ReduceLROnPlateau):
+            try:
+                inspect.signature(scheduler.step).bind()
+            except TypeError:
+                raise ValueError(
+                    f"{name}.step needs arguments, which the Trainer cannot know. Call it from a "
+                    "`Callback` instead."
+                ) from None
+
+
+def check_schedulers(
+    schedulers: list[Any], clock: Clock, epoch_steps: int | None
+) -> list[Callback]:
+    """Warns of a scheduler that was written for epochs but advances at each step.
+
+    torch's own are judged now, by their settings. Others get a callback that watches their rates.
+    """
+    if epoch_steps == 1:
+        return []
+    alarms: list[Callback] = []
+    lowered = [s.optimizer for s in schedulers if isinstance(s, lr.ReduceLROnPlateau)]
+    for scheduler in schedulers:
+        if symptom := _symptom(scheduler, clock, epoch_steps):
+            _warn(scheduler, symptom, stacklevel=4)
+        elif hasattr(scheduler, "optimizer") and scheduler.optimizer not in lowered:
+            alarms.append(_VanishedRateAlarm(scheduler))
+    return alarms
+
+
+def _warn(scheduler: Any, symptom: str, stacklevel: int) -> None:
+    warnings.warn(
+        f"{type(scheduler).__name__} advances at every step, so {symptom}. Pass "
+        '`scheduler_interval="epoch"` if it counts epochs, or `scheduler_interval="step"` to keep '
+        "this.",
+        stacklevel=stacklevel,
+    )
+
+
+def _symptom(scheduler: Any, clock: Clock, epoch_steps: int | None) -> str | None:
+    """What goes wrong with a scheduler whose settings fit the run's epochs and not its steps."""
+    epochs, steps = clock.total_epochs, clock.total_steps
+    if not epochs and steps and epoch_steps:
+        epochs = math.ceil(steps / epoch_steps)
+    if isinstance(scheduler, lr.SequentialLR | lr.ChainedScheduler):
+        if max(getattr(scheduler, "_milestones", ()), default=0) > epochs:
+            return None
+        symptoms = (_symptom(part, clock, epoch_steps) for part in scheduler._schedulers)
+        return next(filter(None, symptoms), None)
+    if isinstance(scheduler, lr.StepLR | lr.ExponentialLR):
+        period = getattr(scheduler, "step_size", 1)
+        if steps and 0 < period <= epochs and 0 <= scheduler.gamma <= 0.99:
+            left = scheduler.gamma ** (steps // period)
+            # The rate vanishes long before the end, or a short run loses 90% of it each epoch.
+            if left < _VANISHED / 10 or (scheduler.gamma <= 0.9 and left < 0.1**epochs):
+                return f"it multiplies the learning rate by {left:.1g} over the run's {steps} steps"
+    elif isinstance(scheduler, lr.CosineAnnealingWarmRestarts):
+        if min(epochs + 1, epoch_steps or 0) > scheduler.T_0:
+            return f"it restarts at step {scheduler.T_0}, inside the first epoch"
+    elif 0 < (end := _end_of_decay(scheduler)) <= epochs and (not steps or 2 * end <= steps):
+        return f"its decay ends at step {end}, in a run of {epochs} epochs"
+    return None
+
+
+def _end_of_decay(scheduler: Any) -> int:
+    if isinstance(scheduler, lr.CosineAnnealingLR):
+        return scheduler.T_max
+    if isinstance(scheduler, lr.MultiStepLR) and scheduler.gamma < 1:
+        return max(scheduler.milestones, default=0)
+    if isinstance(scheduler, lr.OneCycleLR):
+        return scheduler.total_steps
+    falls = isinstance(scheduler, lr.LinearLR) and scheduler.end_factor < scheduler.start_factor
+    return scheduler.total_iters if falls or isinstance(scheduler, lr.PolynomialLR) else 0
+
+
+class _VanishedRateAlarm(Callback):
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._has_warned = False
+
+    def on_fit_start(self, trainer: Any) -> None:
+        self._highest, self._alive_at = self._rate(), trainer.step
+
+    def on_step(self, trainer: Any, report: StepReport) -> None:
+        rate = self._rate()
+        self._highest = max(self._highest, rate)
+        if rate >= _VANISHED * self._highest:
+            self._alive_at = trainer.step
+        # A cycle also comes close to zero, so wait for as many steps again as the rate lasted.
+        elif trainer.step > 2 * self._alive_at + 2 and not self._has_warned:
+            self._has_warned = True
+            symptom = (
+                f"the learning rate has fallen from {self._highest:.2g} to {rate:.2g} by step "
+                f"{trainer.step}"
+            )
+            _warn(self._scheduler, symptom, stacklevel=2)
+
+    def _rate(self) -> float:
+        rates = (group.get("lr") for group in self._scheduler.optimizer.param_groups)
+        # Reading a GPU's tensor would make the host wait.
+        return max((float(r or 0) for r in rates if getattr(r, "is_cpu", True)), default=0.0)

@@ -1,1 +1,0 @@
-"""Checkpoints, from the user's choice down to the bytes."""

@@ -1,1 +1,0 @@
-"""Reads loaders: by epoch, and by rank."""
