@@ -100,6 +100,16 @@ def test_a_wrapped_model_is_clipped_and_stepped_over_several_batches(rank, size,
 
 @both_kinds
 @on_ranks(2)
+def test_a_rank_without_data_joins_a_step_over_several_batches(rank, size, kind):
+    for per_step in (2, "all"):
+        plain, data = Tagger(blocks=1), TensorDataset(*text(8))
+        model, loader = spread(plain, kind), [] if rank else DataLoader(data, 4)
+        trainer_for(model, loader, batches_per_step=per_step, share_batches=False).fit()
+        assert_same_weights(model, plain_training(plain, DataLoader(data, 8)))
+
+
+@both_kinds
+@on_ranks(2)
 def test_one_rank_alone_can_read_the_whole_gradients_norm(rank, size, kind):
     for clip in (None, 0.01):
         plain, batch, norms = Tagger(blocks=1), text(5), []

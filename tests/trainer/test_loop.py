@@ -1,13 +1,15 @@
 import copy
 import itertools
 import weakref
+from collections.abc import Iterator
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from autoaccum import BatchDoesNotFitError, Callback, EarlyStopping
+from autoaccum import Accumulator, BatchDoesNotFitError, Callback, EarlyStopping
 from tests.support import (
     Toy,
     cap,
@@ -120,6 +122,54 @@ def test_a_step_over_all_batches_holds_only_a_few_at_a_time():
 
     assert trainer_of(mlp(), batches(), batches_per_step="all").fit().steps[0].samples == 120
     assert max(counts) <= 4
+
+
+class Holder:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def to(self, device):
+        return Holder(self.tensor.to(device))
+
+
+@pytest.mark.parametrize("kind", ["tensors", "arrays", "an object"])
+@pytest.mark.parametrize("per_step", [2, 3, "all"])
+def test_a_loader_may_refill_the_same_memory_for_its_next_batch(kind, per_step):
+    model, data = mlp(), batches_of(4, 4, 4, 4, 4)
+    inputs, targets = classification(4)
+    batch, unpack = {
+        "tensors": ((inputs, targets), lambda batch: batch),
+        "arrays": ((inputs.numpy(), targets.numpy()), lambda batch: map(torch.as_tensor, batch)),
+        "an object": ((Holder(inputs), targets), lambda batch: (batch[0].tensor, batch[1])),
+    }[kind]
+
+    def refilling():
+        for source in data:
+            inputs.copy_(source[0])
+            targets.copy_(source[1])
+            yield batch
+
+    size = 5 if per_step == "all" else per_step
+    expected = plain_loop(model, [joined(data[i : i + size]) for i in range(0, 5, size)])
+    options = {"compute_loss": lambda model, batch: cross_entropy(model, tuple(unpack(batch)))}
+    if kind == "an object":
+        options["split_batch"] = lambda batch: (
+            len(batch[1]),
+            lambda rows: (Holder(batch[0].tensor[rows]), batch[1][rows]),
+        )
+    trainer = trainer_of(model, refilling(), batches_per_step=per_step, **options)
+    assert_trains_like(expected, trainer)
+
+
+@pytest.mark.parametrize(("per_step", "sizes"), [(1, [1, 1, 1]), (2, [2, 1]), ("all", [None])])
+def test_a_number_of_batches_is_handed_over_as_a_list_and_all_as_a_stream(per_step, sizes):
+    trainer = trainer_of(mlp(), Stream(batches_of(2, 2, 2)), batches_per_step=per_step)
+    real = Accumulator.backward_all
+    with mock.patch.object(Accumulator, "backward_all", autospec=True, side_effect=real) as spy:
+        trainer.fit()
+    given = [call.args[1] for call in spy.call_args_list]
+    assert [None if isinstance(step, Iterator) else len(step) for step in given] == sizes
+    assert all(isinstance(step, list | Iterator) for step in given)
 
 
 class Diary(Callback):
