@@ -1,11 +1,230 @@
-"""The command line: arguments only."""
+"""`autoaccum demo`: its flags, an ordinary training script, and what it prints."""
 
 import argparse
-from collections.abc import Callable, Sequence
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from autoaccum.demo.settings import DIGITS, DIGITS_LIMIT, Settings, settings_for
+import torch
+from rich.console import Console
+from rich.text import Text
+from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import DataLoader
 
+from autoaccum import Auto, History, Trainer
+from autoaccum.demo.data import Data, DemoError, load_data
+from autoaccum.demo.resnet import ResNet
+from autoaccum.memory.sizes import format_size
+from autoaccum.trainer.clock import Duration
+
+_WARM_UP = 0.2  # The share of the run in which the learning rate rises.
+_WAIT_FOR_RANK_0 = 10  # Seconds.
 _LARGEST_FLOAT32 = 3.4e38
+_NAME_WIDTH = 15
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: str = "digits"
+    download_to: str = "data"
+    test_images: int | None = None
+    depth: int = 20
+    image_size: int = 32
+    batch_size: int = 2048
+    batchnorm_group: int | str = 32
+    duration: str | int = "1ep"
+    learning_rate: float = 0.1
+    seed: int = 42
+    device: str = "auto"
+    memory_limit: str | float | None = None
+    probe: bool = True
+
+
+DIGITS = Settings(image_size=16, batch_size=256, batchnorm_group=16, duration="8ep")
+DIGITS_LIMIT = "24MiB"
+
+# The limit suits this one job, and on a GPU the libraries' workspaces alone would exceed it.
+_LIMITED = dataclasses.replace(DIGITS, device="cpu", memory_limit=DIGITS_LIMIT)
+_DECIDE_THE_MEMORY = ("data", "depth", "image_size", "batch_size", "device")
+
+
+def settings_for(**given: Any) -> Settings:
+    """The recipe for the data, with what the user has given on top."""
+    if all(given[name] == getattr(_LIMITED, name) for name in _DECIDE_THE_MEMORY if name in given):
+        recipe = _LIMITED
+    else:
+        recipe = DIGITS if given.get("data", "digits") == "digits" else Settings()
+    return dataclasses.replace(recipe, **given)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Trains and reports, and gives the exit status."""
+    given = vars(_parser().parse_args(arguments))
+    del given["command"]
+    rank = int(os.environ.get("RANK", 0))
+    try:
+        with library_messages(shown=rank == 0):
+            _train(settings_for(**given), speaks=rank == 0)
+    except KeyboardInterrupt:
+        if rank == 0:
+            _show_error("Interrupted.")
+        return 130
+    except (DemoError, OSError, torch.OutOfMemoryError) as error:
+        if rank:  # If rank 0 has the same error, it reports it and torchrun ends this process.
+            time.sleep(_WAIT_FOR_RANK_0)
+        cause = _one_line(error) if isinstance(error, DemoError) else error
+        _show_error(f"Error{f' on rank {rank}' if rank else ''}: {cause}")
+        return 1
+    return 0
+
+
+def _train(settings: Settings, speaks: bool) -> None:
+    try:
+        duration = Duration.parse(settings.duration, "--duration")
+        if speaks and settings.data != "digits":
+            print("Reading the images...", flush=True)
+        data = load_data(
+            settings.data, settings.image_size, settings.test_images, settings.download_to
+        )
+        trainer = _trainer(settings, data, duration)
+    except ValueError as error:  # Before training, this is how a wrong argument is refused.
+        raise DemoError(error) from error
+    if speaks:
+        _show_rows(_describe(settings, data, trainer))
+        print(flush=True)
+    started = time.monotonic()
+    history = trainer.fit()
+    if speaks:
+        print()
+        _show_rows(_summary(history, time.monotonic() - started))
+
+
+def _trainer(settings: Settings, data: Data, duration: Duration) -> Trainer:
+    torch.manual_seed(settings.seed)
+    model = ResNet(settings.depth, data.classes, channels=len(data.train[0][0]))
+    loader = DataLoader(data.train, settings.batch_size, shuffle=True)
+    optimizer = torch.optim.SGD(
+        model.parameters(), settings.learning_rate, momentum=0.9, weight_decay=5e-4
+    )
+    steps = math.ceil(duration.steps(len(loader)) or 1)
+    return Trainer(
+        model=model,
+        train_dataloader=loader,
+        eval_dataloader=DataLoader(data.test, settings.batch_size) if len(data.test) else None,
+        optimizers=optimizer,
+        schedulers=LambdaLR(optimizer, lambda step: _rise_and_fall((step + 0.5) / steps)),
+        max_duration=settings.duration,
+        eval_interval=settings.duration,
+        metrics={"accuracy": _accuracy},
+        grad_accum=Auto(probe=settings.probe),
+        device=settings.device,
+        memory_limit=settings.memory_limit,
+        # Without groups, BatchNorm would make the result depend on the split.
+        batchnorm_group=settings.batchnorm_group or None,
+    )
+
+
+def _rise_and_fall(done: float) -> float:
+    return max(0.0, min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP)))
+
+
+def _accuracy(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(1) == labels).float().mean()
+
+
+def _describe(settings: Settings, data: Data, trainer: Trainer) -> dict[str, str]:
+    size, group, limit = settings.image_size, settings.batchnorm_group, settings.memory_limit
+    images = f"{len(data.train):,} to train on, {len(data.test):,} to test"
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    grouping = "over all of it" if group == "batch" else f"in groups of {group}"
+    return {
+        "Data": "\n".join(map(_one_line, [f"{data.name}: {images}", *data.notes])),
+        "Model": f"ResNet-{settings.depth}, {data.classes} classes, {size}x{size} pixels",
+        "Batch": f"{settings.batch_size}" + (f", BatchNorm {grouping}" if group else ""),
+        "Device": f"{trainer.device}"
+        + (f", {ranks} ranks" if ranks > 1 else "")
+        + (f", memory limit {limit}" if limit else ", no memory limit"),
+    }
+
+
+# What it prints around the Trainer's own display.
+
+
+def _one_line(text: object) -> str:
+    """For text with file names, which may hold any control character."""
+    return "".join(c if c.isprintable() else "?" for c in str(text))
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """Without markup."""
+    return Text("\n".join(map(_one_line, text.split("\n"))), style)
+
+
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else "green"
+        console = Console()
+        with console.capture() as line:
+            console.print(_plain(record.getMessage(), style), soft_wrap=True)
+        # A second console would write across the live bar, which makes room only for `print`.
+        print(line.get(), end="", flush=True)
+
+
+@contextlib.contextmanager
+def library_messages(shown: bool) -> Iterator[None]:
+    """Inside, the probe's result, retries and warnings are plain lines, or else hidden."""
+    logger, handler = logging.getLogger("autoaccum"), _LogLines()
+    level = logger.level
+    logger.setLevel(logging.INFO if shown else logging.CRITICAL)
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: logger.warning("Warning: %s", message)
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _show_error(message: str) -> None:
+    Console(stderr=True).print(_plain(message, "red"), soft_wrap=True)
+
+
+def _show_rows(rows: Mapping[str, str]) -> None:
+    console = Console()
+    for name, value in rows.items():
+        indented = value.replace("\n", "\n" + " " * _NAME_WIDTH)
+        line = Text.assemble((name.ljust(_NAME_WIDTH), "bold"), _plain(indented))
+        console.print(line, soft_wrap=True)
+
+
+def _summary(history: History, seconds: float) -> dict[str, str]:
+    steps = history.steps
+    full = [step.grad_accum for step in steps if step.samples == steps[0].samples]
+    split = f"{min(full)}" if min(full) == max(full) else f"{min(full)} to {max(full)}"
+    peak = max(step.peak_memory or 0 for step in steps)
+    rows = {
+        "Steps": f"{len(steps)} in {seconds:.0f} s",
+        "Split": f"grad_accum {split} for a batch of {steps[0].samples}",
+        "Retries": f"{sum(step.retries for step in steps)}",
+        "Peak memory": format_size(peak) if peak else "unknown",
+        "Loss": f"{float(steps[0].loss):.4f} at the first step, "
+        f"{float(steps[-1].loss):.4f} at the last",
+    }
+    if results := history.evaluations.get(len(steps)):
+        rows["Test accuracy"] = f"{results['accuracy']:.1%}"
+    return rows
+
+
+# Flags.
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -103,14 +322,3 @@ def _parser() -> argparse.ArgumentParser:
         help="evaluate on at most this many test images; 0 skips evaluation (default: all)",
     )
     return parser
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    given = vars(_parser().parse_args(arguments))
-    del given["command"]
-    try:
-        from autoaccum.demo.run import run  # Here, so that --help does not wait for torchvision.
-
-        return run(settings_for(**given))
-    except KeyboardInterrupt:
-        return 130

@@ -1,1 +1,1 @@
-"""The demo: a ResNet, its data sets and the run that `autoaccum demo` starts."""
+"""The ResNet and the data sets that `autoaccum demo` trains on."""

@@ -13,10 +13,8 @@ from rich.live import Live
 from torch.nn.functional import cross_entropy
 
 from autoaccum import memory_limit
-from autoaccum.cli import main
+from autoaccum.cli import library_messages, main, settings_for
 from autoaccum.demo.resnet import ResNet
-from autoaccum.demo.screen import library_messages
-from autoaccum.demo.settings import settings_for
 from tests.demo.images import write_classes
 
 ROOT = Path(__file__).parents[2]

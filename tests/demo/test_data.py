@@ -8,12 +8,11 @@ import torchvision
 
 from autoaccum.cli import main
 from autoaccum.demo.data import load_data
-from autoaccum.demo.settings import DIGITS, Settings
 from tests.demo.images import write_classes
 
 
 def test_no_test_digit_is_trained_on():
-    data = load_data(DIGITS)
+    data = load_data("digits", 16)
     train, test = ({image.numpy().tobytes() for image, _ in s} for s in (data.train, data.test))
     assert len(data.train) + len(data.test) == 1797
     assert len(test) == 359 and not train & test
@@ -22,7 +21,7 @@ def test_no_test_digit_is_trained_on():
 def test_a_smaller_evaluation_draws_on_every_class(tmp_path):
     for part in ("train", "test"):
         write_classes(tmp_path / part, count=20)
-    test = load_data(Settings(data=str(tmp_path), test_images=10)).test
+    test = load_data(str(tmp_path), 32, test_images=10).test
     assert len(test) == 10 and {label for _, label in test} == {0, 1}
 
 
@@ -33,7 +32,7 @@ def test_cifar_images_come_channels_first_with_their_labels(tmp_path, monkeypatc
         return types.SimpleNamespace(data=pixels, targets=[7, 8, 9][: len(pixels)])
 
     monkeypatch.setattr(torchvision.datasets, "CIFAR10", cifar)
-    data = load_data(Settings(data="cifar10", download_to=str(tmp_path), image_size=48))
+    data = load_data("cifar10", 48, download_to=str(tmp_path))
     assert [[label for _, label in s] for s in (data.train, data.test)] == [[7, 8, 9], [7, 8]]
     red = torch.tensor([2.0, -2.0, -2.0])[:, None, None].expand(3, 48, 48)
     torch.testing.assert_close(data.train[0][0], red)

@@ -3,9 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from autoaccum.demo.data import load_data
-from autoaccum.demo.folder import list_folder, read_image
-from autoaccum.demo.settings import DemoError, Settings
+from autoaccum.demo.data import DemoError, list_folder, load_data, read_image
 from tests.demo.images import save, write_classes
 
 
@@ -57,7 +55,7 @@ def test_mixed_sizes_come_out_at_one_size(tmp_path):
     for index, size in enumerate([(1, 1), (5, 9), (16, 16), (300, 40)]):
         for name in "ab":
             save(filled("L", 255, size), tmp_path / name / f"{index}.jpg")
-    train = load_data(Settings(data=str(tmp_path), image_size=16)).train
+    train = load_data(str(tmp_path), 16).train
     images = torch.stack([image for image, _ in train])
     torch.testing.assert_close(images, torch.full((8, 3, 16, 16), 2.0))
 
@@ -133,7 +131,7 @@ def test_a_corrupt_file_is_named_before_training(tmp_path, kept):
     path = save(Image.fromarray(noise), write_classes(tmp_path) / "red" / "broken.jpg")
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(DemoError, match=r"broken\.jpg.*Replace or remove"):
-        load_data(Settings(data=str(tmp_path)))
+        load_data(str(tmp_path), 32)
 
 
 def test_class_folders_that_link_to_each_other_give_each_file_once(tmp_path):
