@@ -1,45 +1,37 @@
-"""The Accumulator: puts a step together for each call. The retry loop is in step/retry.py."""
+"""The Accumulator: puts a step together for each call. The retry loop is in `step.py`."""
 
-import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoaccum import state as saved
-from autoaccum.arguments import as_list
-from autoaccum.batch.containers import map_tensors
+from autoaccum._torch import eval_mode, with_gradients
+from autoaccum.accumulate import Stream, Train
+from autoaccum.attempt import Backward, Mode, Pass, Result
+from autoaccum.batch.layout import SplitBatch
 from autoaccum.batch.merge import DeviceOutputs, Outputs
-from autoaccum.batch.split import BatchReader, SplitBatch
-from autoaccum.checks.caveats import Caveats
-from autoaccum.checks.way import KnownLoss, MayBeOneBatch, Way
-from autoaccum.internals.modes import eval_mode, with_gradients
-from autoaccum.loss.objective import Objective
-from autoaccum.memory.sizes import Size
-from autoaccum.memory.tracker import uncounted
-from autoaccum.model.default_loss import ComputeLoss, DefaultLoss, choose_loss
-from autoaccum.model.tracked import TrackedModel
-from autoaccum.parallel.detect import strategy_for
-from autoaccum.parallel.strategy import Recalled, Strategy
-from autoaccum.passes.evaluate import Evaluate, OnOutputs, hand_over
-from autoaccum.passes.predict import Function, Predict, default_prediction
-from autoaccum.passes.stream import Stream
-from autoaccum.passes.train import Train
-from autoaccum.passes.two_stage import EvaluateInStages, TrainInStages, TwoStage
-from autoaccum.planning.budget import Budget
-from autoaccum.planning.planner import Planner, required_parts
-from autoaccum.planning.probe import Cost
-from autoaccum.planning.setting import Auto, parse_grad_accum
-from autoaccum.reports import StepReport
-from autoaccum.rollback.placement import Placement
-from autoaccum.step.backward import Backward
-from autoaccum.step.ladder import Ladder
-from autoaccum.step.retry import Step
-from autoaccum.step.transaction import Pass, Transaction
+from autoaccum.batch.split import BatchReader
+from autoaccum.distributed import strategy_for
+from autoaccum.evaluate import Evaluate, Function, OnOutputs, Predict, hand_over
+from autoaccum.layers.checkpointing import CannotSave
+from autoaccum.loss.objective import ComputeLoss, Objective, choose_loss
+from autoaccum.loss.record import LOSS
+from autoaccum.memory.budget import Budget
+from autoaccum.memory.oom import outlasting_oom
+from autoaccum.memory.planner import Planner, required_parts
+from autoaccum.memory.probe import Cost
+from autoaccum.messages import CLOSED, Messages
+from autoaccum.model import TrackedModel
+from autoaccum.step import NeedsItsBatch, Step, Task
+from autoaccum.types import Auto, Size, StepReport, TwoStage, as_list, parse_grad_accum
+from autoaccum.whole_batch.two_stage import EvaluateInStages, TrainInStages
+
+_NO_BATCHES = "There are no batches. Is the loader empty, or an iterator used up?"
 
 
 class Accumulator:
@@ -54,7 +46,7 @@ class Accumulator:
         criterion: The loss for `(inputs, targets)` batches; cross-entropy by default.
         grad_accum: "auto", `Auto(...)`, or a fixed number of micro-batches that is never retried.
         memory_limit: Bytes, a size such as "6GB", or a fraction of the device.
-        reduction: "mean" or "sum" over the samples, in place of what the loss's graph shows.
+        reduction: "mean" or "sum" over the samples, in place of a check of the loss.
             "whole" runs the loss once on the whole batch, and splits the module calls inside it.
         split_batch: `split_batch(batch)` gives the number of samples and a function that takes a
             slice of them.
@@ -65,12 +57,13 @@ class Accumulator:
         optimizers: Only so that a step can leave room for their state and their own step.
     """
 
-    # The end of a warning. A subclass for another trainer may know a better cure.
+    # The end of a warning or a refusal. A subclass for another trainer may know a better cure.
     _HOW_TO_DECLARE = (
         "If it is only a mean or sum over samples, return `Loss(total, count)` or pass "
         "`reduction=`. If they do not lie along the first dimension, pass `split_batch=`."
     )
-    _ANNOUNCES = True  # The first step that is split.
+    _IS_QUIET = False  # Whether the first split step goes unannounced.
+    _HAS_PAIRS = False  # Whether each sample is a pair, whose halves the loss takes apart itself.
 
     def __init__(
         self,
@@ -104,22 +97,16 @@ class Accumulator:
             )
         self.reader = BatchReader(split_batch, group, _config_of(model))
         self._optimizers, self._limit, self._scaler = as_list(optimizers), memory_limit, scaler
-        self._start_planning()
         self._in_stages = isinstance(loss, TwoStage)
-        self._whole_by = (
-            "`TwoStage`" if self._in_stages else '`reduction="whole"`' * (reduction == "whole")
-        )
-        if self._whole_by and strategy.why_not_whole:
-            raise ValueError(
-                f"{self._whole_by} cannot be retried safely. {strategy.why_not_whole}."
-            )
-        self.reader.cuts_documents = not (reduction or self._in_stages)  # No check would run.
-        caveats = Caveats(self._HOW_TO_DECLARE)
-        known = partial(KnownLoss.new, strategy=strategy, reader=self.reader, caveats=caveats)
-        self._losses = {"training": known(Objective(self._model, loss, reduction, trains=True))}
-        if isinstance(loss, DefaultLoss):
-            loss = dataclasses.replace(loss, evaluating=True)
-        self._losses["evaluation"] = known(Objective(self._model, loss, reduction, trains=False))
+        if (self._in_stages or reduction == "whole") and strategy.is_sharded:
+            name = "`TwoStage`" if self._in_stages else '`reduction="whole"`'
+            raise ValueError(f"{name} cannot be retried safely. {CLOSED['FSDP2']}.")
+        self._objectives = [
+            Objective(self._model, loss, reduction, trains) for trains in (True, False)
+        ]
+        for objective in self._objectives:
+            objective.has_pairs = self._HAS_PAIRS
+        self._settle_on_device()
 
     def backward(self, batch: Any) -> StepReport:
         """Adds to each `.grad` what `compute_loss(model, batch).backward()` would.
@@ -129,9 +116,15 @@ class Accumulator:
         return self.backward_all((batch,))
 
     def backward_all(self, batches: Iterable[Any]) -> StepReport:
-        """Like `backward`, for any iterable of batches as if they were one. It is read once."""
+        """Like `backward`, for several batches as if they were one.
+
+        A list or tuple is in hand, and is joined if it can be. Any other iterable is read once.
+        """
         with self.strategy.sharing_errors(), with_gradients():
-            return self._report(self._train, self._losses["training"].objective, batches)
+            self._begin(batches)
+            if isinstance(batches, list | tuple):
+                return self._train_in_hand(batches)
+            return self._train_on_stream(iter(batches))
 
     def evaluate(self, batches: Iterable[Any], on_outputs: OnOutputs | None = None) -> StepReport:
         """The loss of all `batches` as one, in eval mode, with an automatic split of its own.
@@ -139,8 +132,19 @@ class Accumulator:
         `on_outputs(outputs, targets)` is called once for each finished batch.
         """
         with self.strategy.sharing_errors(), with_gradients(), eval_mode(self._model.module):
-            objective = self._losses["evaluation"].objective
-            return self._report(partial(self._evaluate, on_outputs), objective, batches)
+            self._begin(batches)
+            task, outputs = self._tasks["evaluation"], Outputs()
+            kind = EvaluateInStages if self._in_stages else Evaluate
+            work = kind(self._objectives[1], wants_outputs=on_outputs is not None)
+            is_one = isinstance(batches, list | tuple) and len(batches) == 1
+            step = Step(task, self._model, self.strategy, self.reader, outputs, None, not is_one)
+            step.hands_over_outputs = on_outputs is not None
+            with step:
+                for own in step.each_batch(iter(batches)):
+                    work.take_in(step.run(work, own))
+                    if on_outputs:
+                        hand_over(outputs, next(iter(own), None), on_outputs)
+                return self._report(step, step.close(work))
 
     def predict(self, batch: Any, function: Function | None = None) -> Any:
         """`function(model, micro_batch)` over a batch, in eval mode and without gradients.
@@ -153,146 +157,139 @@ class Accumulator:
         """Like `predict`, for any iterable of batches."""
         model, strategy, outputs = self._model, self.strategy.lockstep, Outputs()
         with strategy.sharing_errors(), eval_mode(model.module):
-            several = self._begin(batches, strategy, trains=False)
-            transaction = Transaction(model, strategy, outputs, several)
-            step = Step(transaction, self._planners["prediction"], self.reader)
-            work = Predict(model, function or default_prediction, outputs)
-            with transaction:
-                with step.reading(batches) as own:
-                    for batch in own:
-                        step.run(work, batch)
-                model.buffer_changes.warn_of_losses()
+            self._begin(batches)
+            task, work = self._tasks["prediction"], Predict(model, function)
+            with Step(task, model, strategy, self.reader, outputs, is_stream=True) as step:
+                for own in step.each_batch(iter(batches)):
+                    step.run(work, own)
+                if not step.batches_done and strategy.size == 1:
+                    raise ValueError(_NO_BATCHES)
                 return outputs.joined()
 
     def state_dict(self) -> dict[str, Any]:
-        """What has been learned about the memory and the loss, as plain values."""
-        return saved.save(self._planners, self._losses, self.reader)
+        """The learned splits, and the mode that the loss runs in, as plain values."""
+        return saved.save(self._tasks)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        saved.load(state, self._planners, self._losses, self.reader)
+        saved.load(state, self._tasks)
 
     def costs(self, batch: Any) -> Iterator[tuple[Cost, str]]:
         """The memory of training's micro-batches, by samples: as they are, and then with each
-        saving and its name. The trials are rolled back."""
-        sample, level = self.reader.read(batch, grouped=False), 0
+        saving and its name. The probes are rolled back."""
+        sample, level, unsaveable = self.reader.read(batch, grouped=False), 0, frozenset[type]()
         while True:
-            step, way, backward = self._training_step(several=False)
-            work = self._pass_for_one_batch(step.transaction, way, backward)
-            ladder = Ladder(work, step.transaction, step.planner, sample, self._model.snapshot())
-            if (cost := ladder.cost_at(level)) is not None:
-                yield cost, str(ladder.at(level))
-            if not (higher := ladder.above(level)):
+            with with_gradients(), self._training_step(Outputs(), is_stream=False) as step:
+                search = step.begin(self._training_pass(), [sample])
+                search.facts = step.facts._replace(unsaveable=unsaveable)
+                try:
+                    found = [(search.cost(sample, level), str(search.saving(level)))]
+                except CannotSave as refusal:
+                    unsaveable, found = unsaveable | {refusal.kind}, []
+                finally:
+                    self._backward.grads.roll_back()
+            yield from found
+            if not (higher := search.levels_above(level)):
                 return
             level = higher[0]
 
     def findings(self) -> str:
-        """In words, how training runs its loss and what the latest check found."""
-        return self._losses["training"].objective.findings()
+        """In words, how training runs its loss."""
+        facts = self._tasks["training"].facts
+        if facts.whole_batch:
+            return f"The loss runs whole, with its module calls split, because {facts.whole_batch}."
+        if facts.sums_first:
+            return "The loss is a function of sums, which are taken in a pass of their own."
+        return "It runs in one pass, as a function of sums." if facts.forms else ""
 
-    def _start_planning(self) -> None:
-        model, setting = self._model, self._setting
+    def _settle_on_device(self) -> None:
+        model, setting, strategy = self._model, self._setting, self.strategy
         self.budget = budget = Budget(model.module, model.devices, self._optimizers, self._limit)
-        self.strategy.memory = budget.memory
-        self._placement = Placement(budget, self.strategy.size)
+        strategy.memory = budget.memory
         automatic = setting if isinstance(setting, Auto) else Auto(trim_padding=False)
-        self._planners = {
+        planners = {
             "training": Planner(setting, budget, self.reader.group or 1, "grad_accum"),
             "evaluation": Planner(automatic, budget, 1, "evaluation split"),
             "prediction": Planner(automatic, budget, 1, "prediction split"),
         }
-
-    def _begin(self, batches: Iterable[Any], strategy: Strategy, trains: bool) -> bool:
-        """Whether any rank may have more than one batch."""
-        if not isinstance(batches, tuple) and isinstance(batches, torch.Tensor | Mapping):
-            raise TypeError("This is one batch where batches are expected. Put it in a list.")
-        strategy.reset()  # After a forward pass alone, FSDP2 shows other parameters.
-        if self._model.refresh():
-            self._start_planning()
-        count = len(batches) if isinstance(batches, list | tuple) else None
-        return strategy.roll_call(count, trains, not self._planners["training"].changes_batch)
-
-    def _report(
-        self,
-        run: Callable[[Iterable[Any], bool], StepReport],
-        objective: Objective,
-        batches: Iterable[Any],
-    ) -> StepReport:
-        if objective.wants_whole or (self._in_stages and objective.trains):
-            batches = _listed_if_one(batches)
-        several = self._begin(batches, self.strategy, objective.trains)
-        remaining = itertools.chain(batches)
-        try:
-            return run(remaining, several)
-        except Recalled:
-            pass
-        except MayBeOneBatch as start:
-            start.rng.restore()
-            batches = itertools.chain(start.read, remaining)
-        return self._report(run, objective, batches)
-
-    def _train(self, batches: Iterable[Any], several: bool) -> StepReport:
-        if several and self._whole_by:
-            raise ValueError(
-                f"{self._whole_by} needs all of a step's samples at once. Put them in one loader "
-                "batch instead of using `backward_all` or `batches_per_step`."
+        self._tasks = {
+            name: Task(
+                planner, objective, Messages(self._HOW_TO_DECLARE, strategy.where, self._IS_QUIET)
             )
-        step, way, backward = self._training_step(several)
-        with step.transaction:
-            with step.reading(batches) as own:
-                if several:
-                    Stream(step, way, backward).run_all(own)
-                else:
-                    for batch in own:
-                        step.run(self._pass_for_one_batch(step.transaction, way, backward), batch)
-            return step.finish()
+            for (name, planner), objective in itertools.zip_longest(
+                planners.items(), self._objectives
+            )
+        }
+        self._backward = Backward(model, strategy, planners["training"], self._scaler)
 
-    def _training_step(self, several: bool) -> tuple[Step, Way, Backward]:
-        strategy, planner = self.strategy, self._planners["training"]
-        way = Way(self._losses["training"], several, planner.retries, self._in_stages)
-        backward = Backward(
-            way.objective, strategy, planner, self._placement, self._scaler, several
+    def _begin(self, batches: Iterable[Any]) -> None:
+        if type(batches) is not tuple and isinstance(batches, Tensor | Mapping):
+            raise TypeError("This is one batch where batches are expected. Put it in a list.")
+        if self.strategy.is_sharded:
+            self.strategy.reset()  # After a forward pass alone, FSDP2 shows other parameters.
+        if self._model.refresh():
+            self._settle_on_device()
+
+    def _training_step(self, outputs: Outputs, is_stream: bool) -> Step:
+        task = self._tasks["training"]
+        return Step(
+            task, self._model, self.strategy, self.reader, outputs, self._backward, is_stream
         )
-        outputs = DeviceOutputs(self.budget.memory, planner.offloads_outputs)
-        transaction = Transaction(self._model, strategy, outputs, several, way, backward)
-        return Step(transaction, planner, self.reader, self._ANNOUNCES), way, backward
 
-    def _pass_for_one_batch(self, transaction: Transaction, way: Way, backward: Backward) -> Pass:
-        if self._in_stages:
-            return TrainInStages(way.objective, backward, self.strategy)
-        return Train(way, backward, transaction.outputs, self.strategy)
+    def _training_pass(self) -> Pass:
+        return (TrainInStages if self._in_stages else Train)(self._objectives[0], self._backward)
 
-    def _evaluate(
-        self, on_outputs: OnOutputs | None, batches: Iterable[Any], several: bool
-    ) -> StepReport:
-        strategy, planner, outputs = self.strategy, self._planners["evaluation"], Outputs()
-        way = Way(self._losses["evaluation"], several, planner.retries, self._in_stages)
-        step = Step(Transaction(self._model, strategy, outputs, several, way), planner, self.reader)
-        wanted = outputs if on_outputs else None
-        work: Pass = Evaluate(way, wanted, strategy)
-        if self._in_stages:
-            work = EvaluateInStages(way.objective, wanted, strategy)
-        with step.transaction:
-            with step.reading(batches) as own:
-                for batch in own:
-                    step.run(work, batch)
-                    if on_outputs:
-                        hand_over(outputs, batch, on_outputs)
-            return step.finish()
+    def _train_in_hand(self, batches: Any) -> StepReport:
+        if not batches and self.strategy.size == 1:
+            raise ValueError(_NO_BATCHES)
+        outputs = DeviceOutputs(self.budget.memory, self._tasks["training"].facts.offloads_outputs)
+        with self._training_step(outputs, is_stream=False) as step:
+            result = step.run(self._training_pass(), list(map(step.read, batches)))
+            return self._commit(step, result, outputs)
 
+    def _train_on_stream(self, batches: Iterator[Any]) -> StepReport:
+        outputs = DeviceOutputs(self.budget.memory, self._tasks["training"].facts.offloads_outputs)
+        work, own = Stream(self._objectives[0], self._backward), list[Any]()
+        try:
+            with self._training_step(outputs, is_stream=True) as step:
+                for own in step.each_batch(batches):
+                    work.take_in(step.run(work, own))
+                result = step.close(work)
+                with self.budget.limited():
+                    self._backward.grads.hold()
+                    self._backward.grads.merge(result.carried)
+                    result = step.prepare_to_commit(result)
+                self.strategy.attempt(lambda: None)  # The reduction needs a vote before it.
+                return self._commit(step, result, outputs)
+        except NeedsItsBatch as refusal:
+            if self.strategy.any(list(itertools.islice(batches, 1))):
+                raise ValueError(*refusal.args) from None
+        return self._train_in_hand([batch.data for batch in own])
 
-def _listed_if_one(batches: Iterable[Any]) -> Iterable[Any]:
-    """Reads ahead, to tell one batch from a stream."""
-    if isinstance(batches, list | tuple | torch.Tensor | Mapping):
-        return batches
-    iterator = iter(batches)
-    with uncounted():  # A copy, since a loader may use the same memory for its next batch.
-        read = [map_tensors(_copy_of_data, batch) for batch in itertools.islice(iterator, 1)]
-        read += itertools.islice(iterator, 1)
-    return read if len(read) < 2 else itertools.chain(read, iterator)
+    def _commit(self, step: Step, result: Result, outputs: Outputs) -> StepReport:
+        report = self._report(step, result)
+        if outputs.offloading != step.facts.offloads_outputs:
+            step.facts = step.facts._replace(offloads_outputs=outputs.offloading)
+        with self.budget.limited():
+            if result.samples:
+                self.strategy.reduce()
+            self._backward.grads.commit()
+        return report
 
-
-def _copy_of_data(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.requires_grad else tensor.clone()
+    def _report(self, step: Step, result: Result) -> StepReport:
+        if not result.samples and self.strategy.size == 1:
+            raise ValueError(_NO_BATCHES)
+        losses, device = {}, self._model.device
+        # Not in bf16, which would hide slow progress.
+        is_double = result.values and result.values[LOSS].dtype is torch.float64
+        dtype = torch.float64 if is_double else torch.float32
+        for name, value in result.values.items():
+            if value.ndim or value.dtype is not dtype or value.device != device:
+                value = outlasting_oom(functools.partial(value.reshape(()).to, device, dtype))
+            losses[name] = value
+        loss = losses.pop(LOSS) if losses else torch.zeros((), device=device)
+        effort = step.most_parts, step.retries, step.peak
+        is_whole = step.mode is Mode.WHOLE_BATCH
+        return StepReport(loss, result.samples, *effort, result.outputs, is_whole, losses)
 
 
 def _config_of(model: nn.Module) -> Any:

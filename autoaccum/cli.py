@@ -22,8 +22,8 @@ from torch.utils.data import DataLoader
 from autoaccum import Auto, History, Trainer
 from autoaccum.demo.data import Data, DemoError, load_data
 from autoaccum.demo.resnet import ResNet
-from autoaccum.memory.sizes import format_size
 from autoaccum.trainer.clock import Duration
+from autoaccum.types import format_size
 
 _WARM_UP = 0.2  # The share of the run in which the learning rate rises.
 _WAIT_FOR_RANK_0 = 10  # Seconds.

@@ -1,144 +1,117 @@
-"""The format of `Accumulator.state_dict()`. Every stored name is spelled out here, so that the
-classes can change without it."""
+"""The format of `Accumulator.state_dict()`: for each kind of work, the learned split and the mode.
 
-import copy
+Every stored name is spelled out here, so that the classes can change without it.
+"""
+
 import math
 from typing import Any
 
-from autoaccum.batch.split import BatchReader
-from autoaccum.checks.way import KnownLoss
+from autoaccum.facts import Facts
 from autoaccum.layers.savings import ALL_BLOCKS
-from autoaccum.loss.terms import Role, Rule
-from autoaccum.loss.trust import Trust
-from autoaccum.planning.planner import Experience, Planner
-from autoaccum.planning.policy import Policy
-from autoaccum.planning.probe import Costs
+from autoaccum.memory.planner import LearnedSplit
+from autoaccum.memory.probe import units_within
+from autoaccum.step import Task
 
-VERSION = 2
+VERSION = 3
 
 State = dict[str, Any]
 
-
-def _same(*names: str) -> dict[str, str]:
-    return {name: name for name in names}
-
-
-# Each maps stored names to attributes. When an attribute is renamed, its stored name stays.
-_PLANNER = _same("room", "batches", "occupants")
-_POLICY = _same("good", "bad", "wait", "relieved", "best", "savings")
-_COSTS = _same("by_size", "failed_from", "rough")
-_RULE = _same("reduction", "opened", "constant", "named")
-_ROLE = _same("kind", "inverted", "offset", "floor", "mask", "untested", "unit")
-_TRIMMING = _same("steps", "widest", "refused", "tries") | {"output_counts": "allowed"}
-_TRUST = _same("doubt", "suspicion", "samples", "rechecks")
-_TRUST_SETS = _same("confirmed", "structures", "graphs")
+_TASKS = ("training", "evaluation", "prediction")
+_ONE_PASS, _SUMS_FIRST, _WHOLE_BATCH = "one pass", "sums first", "whole batch"
 
 
-def save(planners: dict[str, Planner], losses: dict[str, KnownLoss], reader: BatchReader) -> State:
-    return {
-        "version": VERSION,
-        "cuts_documents": reader.cuts_documents,
-        "memory": {name: _save_memory(planner) for name, planner in planners.items()},
-        "loss": {name: _save_loss(known) for name, known in losses.items()},
-    }
+def save(tasks: dict[str, Task]) -> State:
+    return {"version": VERSION} | {name: _saved(task) for name, task in tasks.items()}
 
 
-def load(
-    state: State, planners: dict[str, Planner], losses: dict[str, KnownLoss], reader: BatchReader
-) -> None:
+def load(state: State, tasks: dict[str, Task]) -> None:
     if state.get("version") == 1:
         state = _from_version_1(state)
+    if state.get("version") == 2:
+        state = _from_version_2(state)
     if state.get("version") != VERSION:
         raise ValueError("This is not an Accumulator's state, or a newer release wrote it.")
-    reader.cuts_documents &= state.get("cuts_documents", True)
-    for name, planner in planners.items():
-        _load_memory(planner, state["memory"][name])
-    for name, known in losses.items():
-        _load_loss(known, state["loss"][name])
+    for name, task in tasks.items():
+        _load(state[name], task)
 
 
-def _stored(value: object, names: dict[str, str]) -> State:
-    return {stored: copy.copy(getattr(value, name)) for stored, name in names.items()}
-
-
-def _fields(state: State, names: dict[str, str]) -> State:
-    """What is missing from an older state keeps its default."""
-    return {name: copy.copy(state[stored]) for stored, name in names.items() if stored in state}
-
-
-def _save_memory(planner: Planner) -> State:
-    known = planner.known
-    return _stored(known, _PLANNER) | {
-        "capacity": planner.budget.memory.capacity(),
-        "policy": _stored(known.policy, _POLICY),
-        "costs": _stored(known.costs, _COSTS),
-    }
-
-
-def _load_memory(planner: Planner, state: State) -> None:
-    """Takes up a learned split, unless it was learned with more or less memory."""
-    if math.isclose(state["capacity"] or 0, planner.budget.memory.capacity() or 0, rel_tol=0.01):
-        policy = Policy(**_fields(state["policy"], _POLICY))
-        if (size := state["policy"].get("recompute_from", math.inf)) < math.inf:
-            policy.savings = {size: ALL_BLOCKS}  # A state without levels had only this one.
-        costs = Costs(**_fields(state["costs"], _COSTS))
-        planner.resume(Experience(policy, costs, **_fields(state, _PLANNER)))
-
-
-def _save_loss(known: KnownLoss) -> State:
-    objective, whole = known.objective, known.whole
-    sets = {name: sorted(keys) for name, keys in _stored(objective.trust, _TRUST_SETS).items()}
-    checks = {
-        "steps": objective.steps,
-        "breaks_in_parts": objective.breaks_in_parts,
-        "too_large": whole.too_large,
-        "differs_by_rank": whole.differs_by_rank,
-        "rule": _stored(objective.rule, _RULE),
-        "roles": {key: _stored(role, _ROLE) for key, role in objective.rule.roles.items()},
-        "trust": _stored(objective.trust, _TRUST) | sets,
-    }
+def _saved(task: Task) -> State:
+    split, facts = task.planner.learned, task.facts
     return {
-        "counts_first": objective.counts_first,
-        "replays_all": whole.replays_all,
-        "trimming": _stored(known.trimming, _TRIMMING),
-        "checks": None if objective.is_declared else checks,
+        "split": {
+            "memory": task.planner.budget.memory.capacity(),
+            "free": split.free,
+            "batches": split.batches,
+            "capacities": dict(split.capacities),
+            "fits": split.fits,
+            "fails": split.fails,
+            "wait": split.wait,
+            "savings": dict(split.savings),
+        },
+        "mode": _mode(facts.whole_batch, facts.sums_first),
     }
 
 
-def _load_loss(known: KnownLoss, state: State) -> None:
-    objective, whole, checks = known.objective, known.whole, state["checks"]
-    objective.counts_first, whole.replays_all = state["counts_first"], state["replays_all"]
-    vars(known.trimming).update(_fields(state.get("trimming", {}), _TRIMMING))
-    if checks is None or objective.is_declared:
-        return
-    objective.steps, objective.breaks_in_parts = checks["steps"], checks["breaks_in_parts"]
-    whole.too_large, whole.differs_by_rank = checks["too_large"], checks["differs_by_rank"]
-    roles = {key: Role(**_fields(role, _ROLE)) for key, role in checks["roles"].items()}
-    objective.rule = Rule(roles=roles, **_fields(checks["rule"], _RULE))
-    stored = checks["trust"]
-    sets: State = {name: frozenset(keys) for name, keys in _fields(stored, _TRUST_SETS).items()}
-    trust = Trust(**_fields(stored, _TRUST), **sets)
-    # The loss may have been mended since, so a doubt has to be proved again.
-    objective.trust = Trust(suspicion=trust.doubt) if trust.doubt else trust
+def _mode(whole_batch: object, sums_first: bool) -> str:
+    return _WHOLE_BATCH if whole_batch else _SUMS_FIRST if sums_first else _ONE_PASS
+
+
+def _load(state: State, task: Task) -> None:
+    split, mode = state["split"], state["mode"]
+    # A split that was learned with more or less memory is of no use.
+    if math.isclose(split["memory"] or 0, task.planner.budget.memory.capacity() or 0, rel_tol=0.01):
+        task.planner.resume(
+            LearnedSplit(
+                batches=split["batches"],
+                free=split["free"],
+                capacities=dict(split["capacities"]),
+                fits=split["fits"],
+                fails=split["fails"],
+                wait=split["wait"],
+                savings=dict(split["savings"]),
+            )
+        )
+    is_whole = mode == _WHOLE_BATCH and task.objective and not task.objective.reduction
+    reason = "it did so when its state was saved" if is_whole else None
+    task.facts = Facts(whole_batch=reason, sums_first=mode == _SUMS_FIRST)
+
+
+def _from_version_2(state: State) -> State:
+    """It also held what the checks had confirmed. They confirm that again."""
+    migrated: State = {"version": 3}
+    for name in _TASKS:
+        memory, loss = state["memory"][name], state["loss"].get(name, {})
+        policy, free = memory["policy"], memory["room"]
+        trust = (loss.get("checks") or {}).get("trust", {})
+        savings = policy.get("savings", {})
+        if (size := policy.get("recompute_from", math.inf)) < math.inf:
+            savings = {size: ALL_BLOCKS}  # A state without levels had only this one.
+        costs = memory["costs"]["by_size"].items()
+        split = {
+            "memory": memory["capacity"],
+            "free": free,
+            "batches": memory["batches"],
+            "capacities": {
+                size: units_within(cost, free)
+                for size, cost in costs
+                if size not in memory["costs"]["rough"]  # That was only a bound.
+            },
+            "fits": policy["good"],
+            "fails": policy["bad"],
+            "wait": policy["wait"],
+            "savings": savings,
+        }
+        whole_batch = trust.get("doubt") or trust.get("suspicion")
+        migrated[name] = {"split": split, "mode": _mode(whole_batch, loss.get("counts_first"))}
+    return migrated
 
 
 def _from_version_1(state: State) -> State:
     """It had a list of three planners and two losses."""
     parts = state["parts"]
+    losses = [part | {"checks": part.get("checked")} for part in parts[3:]]
     return {
         "version": 2,
-        "memory": dict(zip(("training", "evaluation", "prediction"), parts[:3], strict=True)),
-        "loss": {
-            name: _loss_from_version_1(part)
-            for name, part in zip(("training", "evaluation"), parts[3:], strict=True)
-        },
+        "memory": dict(zip(_TASKS, parts[:3], strict=True)),
+        "loss": dict(zip(_TASKS[:2], losses, strict=True)),
     }
-
-
-def _loss_from_version_1(part: State) -> State:
-    """No gradient confirmed the "rule" of a part without "checked", so checks start anew."""
-    if checks := part.get("checked"):
-        obstacles = ("too_large", "breaks_in_parts", "differs_by_rank")
-        rule = dict(zip(("reduction", "opened", "constant"), checks["reading"], strict=True))
-        checks = checks | dict(zip(obstacles, checks["obstacles"], strict=True)) | {"rule": rule}
-    return {"replays_all": False} | part | {"checks": checks}

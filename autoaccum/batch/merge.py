@@ -2,13 +2,14 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from autoaccum._torch import replays_cuda_graphs
 from autoaccum.batch.containers import (
     children,
     map_tensors,
@@ -20,17 +21,12 @@ from autoaccum.batch.containers import (
 from autoaccum.batch.layout import MISMATCH, Rows, cat, concatenated, have_rows, rows_of
 from autoaccum.batch.split import Batch, BatchReader
 from autoaccum.batch.text import may_be_packed, padded_alike
-from autoaccum.errors import SplitWarning
-from autoaccum.internals.modes import replays_cuda_graphs
-from autoaccum.memory.base import Memory
+from autoaccum.memory.devices import Memory
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import bytes_of, uncounted
+from autoaccum.types import SplitWarning
 
 _WORTH_MOVING = 0.05  # The share of the memory from which outputs are blamed for an OOM.
-
-
-def copy_on_host(reader: BatchReader, batch: Batch) -> Batch:
-    return reader.read(outlasting_oom(lambda: on_host(batch.data)))
 
 
 def join_batches(reader: BatchReader, batches: Sequence[Batch], pad: bool = False) -> Batch | None:
@@ -155,7 +151,8 @@ class Outputs:
     def __init__(self) -> None:
         self._parts: list[tuple[Any, int]] = []
         self.offloading = True  # Whether they are kept on the host.
-        self._committed = 0  # How many of them belong to finished batches.
+        self._committed = 0  # How many of them belong to attempts that have succeeded.
+        self._ended = 0  # How many belong to batches that have ended.
 
     def __bool__(self) -> bool:
         return bool(self._parts)
@@ -163,52 +160,31 @@ class Outputs:
     def add(self, output: Any, samples: int) -> None:
         self._parts.append((output, samples))
 
-    def restore_order(self, cuts: Sequence[Rows], check: Callable[[Any, int], None] | None) -> None:
-        """Joins the attempt's outputs in their batch's order, given each micro-batch's samples.
-
-        `check(outputs, samples)` raises if a micro-batch's outputs are not as expected.
-        """
-        parts, order = self._parts[self._committed :], np.r_[tuple(cuts)].argsort().tolist()
-        if not parts:
-            return
-        if len(parts) != len(cuts):
-            raise ValueError("Only some micro-batches gave outputs, so they have no order.")
-        if check:
-            for part in parts:
-                check(*part)
+    def end_batch(self, batch: Batch, cuts: Sequence[Rows]) -> None:
+        """Gives the outputs of a batch's micro-batches, whose samples are `cuts`, its own layout:
+        its order if they were regrouped, and one row if they are the documents of a packed one."""
+        parts = self._parts[self._ended :]
         with uncounted() if self.offloading else contextlib.nullcontext():
-            outputs = [own for own, _ in parts]
-            output = joined(outputs, [samples for _, samples in parts])
-            output = own_rows(output, order, len(order))
-        self._parts[self._committed :] = [(output, len(order))]
-
-    def repack(self, lengths: list[int]) -> None:
-        """Joins the attempt's outputs into one row again, given each micro-batch's tokens."""
-        parts = [outputs for outputs, _ in self._parts[self._committed :]]
-        if len(parts) == len(lengths) > 1:
-            with uncounted() if self.offloading else contextlib.nullcontext():
-                by_token = [_turned(own, (1, n)) for own, n in zip(parts, lengths, strict=True)]
-                parts = [_turned(joined(by_token, lengths), (sum(lengths), 1))]
-        self._parts[self._committed :] = [(outputs, 1) for outputs in parts]
+            if parts and batch.lengths is not None:
+                parts = _repacked(parts, [int(batch.lengths[rows].sum()) for rows in cuts])
+            elif parts and not isinstance(cuts[0], slice):
+                parts = _reordered(parts, cuts)
+        self._parts[self._ended :] = parts
+        self._ended = len(self._parts)
 
     def make_room(self, last_resort: bool) -> bool:
         """After an OOM, whether it has freed memory that may let the same plan fit."""
         return False
 
-    def join_early(self) -> None:
-        """Joins a call's only batch while an error can still be heard."""
-        if len(self._parts) > 1:
-            with uncounted() if self.offloading else contextlib.nullcontext():
-                self._parts = [(self._join(), sum(samples for _, samples in self._parts))]
-
     def commit(self) -> None:
-        self._committed = len(self._parts)
+        self._committed = self._ended = len(self._parts)
 
     def drop(self) -> None:
         del self._parts[self._committed :]
+        self._ended = self._committed
 
     def clear(self) -> None:
-        self._parts, self._committed = [], 0
+        self._parts, self._committed, self._ended = [], 0, 0
 
     def joined(self) -> Any:
         with uncounted():
@@ -277,6 +253,21 @@ def owning_its_memory(tensor: Tensor) -> Tensor:
     plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
     is_part = plain and tensor.untyped_storage().nbytes() > bytes_of([tensor])
     return tensor.clone() if is_part or replays_cuda_graphs(tensor.device) else tensor
+
+
+def _reordered(parts: list[tuple[Any, int]], cuts: Sequence[Rows]) -> list[tuple[Any, int]]:
+    if len(parts) != len(cuts):
+        raise ValueError("Only some micro-batches gave outputs, so they have no order.")
+    order = np.r_[tuple(cuts)].argsort().tolist()
+    return [(own_rows(joined(*zip(*parts, strict=True)), order, len(order)), len(order))]
+
+
+def _repacked(parts: list[tuple[Any, int]], tokens: list[int]) -> list[tuple[Any, int]]:
+    outputs = [own for own, _ in parts]
+    if len(outputs) == len(tokens) > 1:
+        by_token = [_turned(own, (1, n)) for own, n in zip(outputs, tokens, strict=True)]
+        outputs = [_turned(joined(by_token, tokens), (sum(tokens), 1))]
+    return [(own, 1) for own in outputs]
 
 
 def _turned(outputs: Any, shape: tuple[int, int]) -> Any:

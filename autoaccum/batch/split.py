@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from autoaccum.arguments import as_python, is_count
 from autoaccum.batch.containers import (
     children,
     is_graph,
@@ -46,8 +45,9 @@ from autoaccum.batch.text import (
     may_be_packed,
     rows_with_images,
 )
-from autoaccum.memory import host
+from autoaccum.memory.devices import available_ram
 from autoaccum.memory.tracker import bytes_of, uncounted
+from autoaccum.types import as_python, is_count
 
 _SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a copy of the batch.
 _HAS_GRAPH = (
@@ -99,7 +99,7 @@ class Batch:
     lengths: np.ndarray | None = None  # Of the documents in a packed row.
     leaves: tuple[Tensor, ...] = ()  # Inputs that get gradients of their own.
     refusal: str | None = None  # Why it cannot be cut. Harmless while it fits whole.
-    labelled: np.ndarray | None = None  # Which labels count, once that has been read.
+    labels: np.ndarray | None = None  # On the host, once they have been read.
     _originals: dict[int, Tensor] | None = None  # Copies on the host, by the tensors' ids.
 
     def __init__(
@@ -237,7 +237,7 @@ class Batch:
         """Lets a change in place be undone. A tensor on another device is safe as it is."""
         if self._originals is None and device.type != "meta":
             exposed = {id(t): t for t in self.tensors if t.device == device and not t.is_nested}
-            fits = exposed and bytes_of(exposed.values()) <= host.available_ram() * _SHARE_OF_HOST
+            fits = exposed and bytes_of(exposed.values()) <= available_ram() * _SHARE_OF_HOST
             self._originals = on_host(exposed) if fits else {}
 
     def was_changed(self) -> bool:

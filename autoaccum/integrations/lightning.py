@@ -18,12 +18,11 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
+from autoaccum._torch import modules_of, parameters_in
 from autoaccum.accumulator import Accumulator
-from autoaccum.errors import SplitWarning
 from autoaccum.integrations.common import replaced, unique
 from autoaccum.integrations.lightning_effects import Call, SideEffects
-from autoaccum.reports import StepReport
-from autoaccum.rollback.snapshot import modules_of, parameters_in
+from autoaccum.types import SplitWarning, StepReport
 
 __all__ = ["AutoAccumCallback"]
 

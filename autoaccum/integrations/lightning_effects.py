@@ -22,6 +22,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
+from autoaccum._torch import UNHEARD, modules_of
 from autoaccum.batch.containers import (
     children,
     map_leaves,
@@ -32,11 +33,9 @@ from autoaccum.batch.containers import (
 )
 from autoaccum.batch.merge import joined, own_rows, owning_its_memory
 from autoaccum.integrations.common import is_integer, is_scalar, replaced, weighted_mean
-from autoaccum.internals.call_hook import UNHEARD
-from autoaccum.memory.base import Memory
+from autoaccum.memory.devices import Memory
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import bytes_of
-from autoaccum.rollback.snapshot import modules_of
 
 Path = tuple[Any, ...]  # The name of a module's attribute, and perhaps a key in it.
 LogKey = tuple[int, str]  # The id of the module that logs, and the name that it logs.

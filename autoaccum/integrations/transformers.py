@@ -17,15 +17,13 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from autoaccum._torch import eval_mode, uncompiled, with_gradients, wrapped_forward
 from autoaccum.accumulator import Accumulator
 from autoaccum.batch.containers import children, map_tensors, moved, on_host, rebuilt, tensors_in
-from autoaccum.errors import SplitWarning
 from autoaccum.integrations.common import replaced, unique
 from autoaccum.integrations.transformers_effects import Call, Received, SideEffects
-from autoaccum.internals.modes import eval_mode, uncompiled, with_gradients, wrapped_forward
-from autoaccum.loss.terms import unpack
-from autoaccum.passes.two_stage import TwoStage
-from autoaccum.rollback.rng import RNGState
+from autoaccum.snapshot import RNGState
+from autoaccum.types import SplitWarning, TwoStage
 
 __all__ = ["AutoAccumTrainer"]
 
@@ -256,6 +254,10 @@ class _Accumulator(Accumulator):
     )
 
 
+class _PairsAccumulator(_Accumulator):
+    _HAS_PAIRS = True
+
+
 class _SplitLoss:
     """Runs the trainer's `compute_loss` through an Accumulator, as if on one batch and one rank.
 
@@ -270,7 +272,8 @@ class _SplitLoss:
         self._in_stages = "compute_loss" in options  # A `TwoStage`, in place of the trainer's loss.
         self._cuts_as_given = self._in_stages or bool(options.get("split_batch"))
         self._has_pairs = _stacks_pairs(trainer) and not self._cuts_as_given
-        self._accumulator = _Accumulator(model, **{"compute_loss": self._recorded, **options})
+        kind = _PairsAccumulator if self._has_pairs else _Accumulator
+        self._accumulator = kind(model, **{"compute_loss": self._recorded, **options})
         self._keywords: dict[str, Any] = {}  # For the trainer's `compute_loss`.
         self._counts_itself = self._is_padding_free = False
 
@@ -329,7 +332,7 @@ class _SplitLoss:
                 accelerator.num_processes = 1
             result = trainer.compute_loss(self.model, inputs, **keywords)
         if not keywords.get("return_outputs"):
-            return unpack(result)[0], None
+            return (result[0] if isinstance(result, tuple) and len(result) == 2 else result), None
         outputs = _without_cache(result[1]) if self._use == "outputs" else None
         return result[0], _paired(outputs, 2 * call.samples) if self._has_pairs else outputs
 

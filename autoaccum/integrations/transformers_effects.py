@@ -21,8 +21,8 @@ from torch import Tensor
 
 from autoaccum.batch.containers import detached, map_tensors, moved, on_host
 from autoaccum.batch.merge import joined
-from autoaccum.errors import SplitWarning
 from autoaccum.integrations.common import is_integer, is_scalar, replaced, weighted_mean
+from autoaccum.types import SplitWarning
 
 Path = tuple[Any, ...]  # The name of a trainer's attribute, and the keys below it.
 Changes = dict[Path, Any]  # The new values.

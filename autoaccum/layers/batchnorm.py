@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from autoaccum import _torch
+from autoaccum._torch import wrapped_forward
 from autoaccum.batch.split import count_groups
-from autoaccum.internals.deterministic import Deterministic
-from autoaccum.internals.modes import wrapped_forward
 from autoaccum.layers import compiled_norm
 from autoaccum.layers.ghost_norm import GhostNorm
+from autoaccum.loss.deterministic import Deterministic
 
 _FEW_GROUPS = 4  # Up to here, a call for each takes no more operators than GhostNorm.
 
@@ -115,13 +116,11 @@ def _is_plain(layer: Any) -> bool:
 
 
 def _needs_own_forward(inputs: Tensor) -> bool:
-    modes = torch.overrides._get_current_function_mode_stack()
     return (
         # It looks for `functional.batch_norm`. First, since compiled it mixes up attributes.
-        any(isinstance(mode, Deterministic) for mode in modes)
+        any(isinstance(mode, Deterministic) for mode in _torch.current_modes())
         or inputs.numel() == 0
         or inputs.device.type not in ("cpu", "cuda")  # Other kernels may save other statistics.
         # GhostNorm has no rules for `torch.func` or forward-mode differentiation.
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
+        or _torch.is_transforming()
     )

@@ -19,8 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
-from autoaccum.internals.call_hook import hook_tables
-from autoaccum.internals.modes import autocast_as_now, wrapped_forward
+from autoaccum._torch import autocast_as_now, hook_tables, wrapped_forward
 
 _FEWEST_CLASSES, _LEAST_WIDENING = 256, 2
 _CHUNKS, _LARGEST_CHUNK = 16, 2**26  # The second is in elements.

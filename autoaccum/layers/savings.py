@@ -1,4 +1,4 @@
-"""The ways to save memory that no cut gives, as levels from the cheapest up."""
+"""Chunked heads, activation checkpointing and offloading, which save memory that no cut does, as levels from the cheapest up."""
 
 import contextlib
 import math
@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-from autoaccum.internals.modes import uncompiled
+from autoaccum._torch import uncompiled
+from autoaccum.layers.checkpointing import CannotSave, Offload, TakeSnapshot, on_device, recomputing
 from autoaccum.layers.head import in_chunks
-from autoaccum.layers.offload import Offload
-from autoaccum.layers.recompute import Refuse, TakeSnapshot, on_device, recomputing
 
 # Stored states hold these levels, so a new way goes at the end. Each includes the head's, and those
 # up to ALL_BLOCKS add an eighth of the blocks each.
@@ -52,9 +51,8 @@ class Saving(NamedTuple):
         model: nn.Module,
         snapshot: TakeSnapshot,
         host_room: Callable[[], float],
-        refuse: Refuse,
     ) -> Iterator[None]:
-        """`refuse(module)` is raised where a head or a block turns out not to allow it."""
+        """`CannotSave` is raised where a head or a block turns out not to allow it."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(uncompiled())  # Snapshots and placeholders cannot be traced.
             keep = on_device
@@ -63,9 +61,7 @@ class Saving(NamedTuple):
                 keep = offload.keep
                 stack.enter_context(offload.saving())
             if self.blocks:
-                stack.enter_context(
-                    recomputing(model, [*self.blocks], self.group, snapshot, keep, refuse)
-                )
+                stack.enter_context(recomputing(model, [*self.blocks], self.group, snapshot, keep))
             if self.head is not None:
-                stack.enter_context(in_chunks(self.head, partial(refuse, self.head)))
+                stack.enter_context(in_chunks(self.head, partial(CannotSave, self.head)))
             yield

@@ -1,1 +1,1 @@
-"""Calls a loss, reads its terms and adds them up."""
+"""The loss as a function of sums: recording it, inspecting the record, and replaying it."""

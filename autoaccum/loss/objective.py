@@ -1,36 +1,58 @@
-"""Calls the user's loss on a micro-batch, and remembers what has been learned about it."""
+"""Calls the user's loss on a micro-batch, and reads what it returns."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from autoaccum import _torch
 from autoaccum.batch.containers import detached
 from autoaccum.batch.split import MicroBatch
-from autoaccum.internals import engine
-from autoaccum.internals.recording import Recorder, graph_without_activations, lacks_activations
-from autoaccum.loss import named, terms
-from autoaccum.loss.named import Named
-from autoaccum.loss.terms import Key, Returned, Rule, Term
-from autoaccum.loss.totals import Totals
-from autoaccum.loss.trust import Trust
-from autoaccum.loss.unsplit import Scalars
-from autoaccum.model.default_loss import ComputeLoss
-from autoaccum.model.tracked import TrackedModel
-from autoaccum.planning.plan import Replan
+from autoaccum.facts import Facts
+from autoaccum.loss import labels
+from autoaccum.loss.means import FUNCTIONS, EmptyMeans, Kind, Number, OpaqueModules, ratio
+from autoaccum.loss.record import INPUT, LOSS, Node, Record, Recorder
+from autoaccum.model import TrackedModel
+from autoaccum.types import Loss
 
-_NO_VALUES: Any = contextlib.nullcontext()
+ComputeLoss = Callable[[Any, Any], Any]
+Term = Tensor | Loss | float
+
+# What an output that is not read from the record is a mean over, beside `labels.COUNTS`.
+SAMPLES, SUM = "samples", "sum"
+SHOWN = "mean"  # The count that the record shows, or else the samples.
 
 
-class Called(NamedTuple):
-    loss: Returned
+class Returned(NamedTuple):
+    """What `compute_loss` gave."""
+
+    terms: list[Term]  # Their sum is trained.
+    named: dict[str, Term]
     outputs: Any
-    named: Named
+
+    def loss(self) -> Tensor:
+        """With its graph, for a call that has seen the whole batch."""
+        loss: Any = value_of(self.terms[0])
+        for term in self.terms[1:]:
+            loss = loss + value_of(term)
+        return loss
+
+    def values(self, loss: Tensor) -> dict[str, Tensor]:
+        """The detached loss and named losses of such a call."""
+        values = {LOSS: loss.detach().clone()}  # A CUDA graph's next run would overwrite it.
+        for name, term in self.named.items():
+            value = value_of(term)
+            wide = None if isinstance(value, Tensor) else torch.float64
+            values[name] = torch.as_tensor(value, dtype=wide).detach().clone()
+        return values
 
 
 class Objective:
+    """One use of a loss, for training or for evaluation."""
+
     def __init__(
         self, model: TrackedModel, compute_loss: ComputeLoss, reduction: str | None, trains: bool
     ) -> None:
@@ -40,133 +62,253 @@ class Objective:
                 '"whole" to run the loss once on the whole batch, or None to have it found out.'
             )
         self.model, self.compute_loss, self.trains = model, compute_loss, trains
-        self.is_declared, self.is_whole = reduction is not None, reduction == "whole"
-        self.rule, self.trust = Rule(None if self.is_whole else reduction), Trust()
-        self.errors: dict[Key, float] = {}  # Of each term, at the latest check.
-        self.steps = 0  # That were split.
-        self.sideways_rows: set[int] = set()  # Of extra outputs with their samples on another axis.
-        self.unfit_names: set[str] = set()  # Named losses whose parts give no whole.
-        self.breaks_in_parts = False  # Whether it has raised on a part of a batch.
-        self.counts_first = False  # Whether the last step's terms needed different weights.
-        # The loss's, once it has been seen. A rank without data never sees it.
-        doubles = any(parameter.dtype is torch.float64 for parameter in model.parameters)
-        self.dtype = torch.float64 if doubles else torch.get_default_dtype()
-        self.graphs: dict[int, int] = {}  # The fingerprints of the current attempt's, by size.
+        self.is_whole = reduction == "whole"
+        self.reduction = None if self.is_whole else reduction
+        self.has_pairs = False  # Whether an adapter vouches that its cuts take a sample's own rows.
         self.graph_size = 0  # The autograd nodes that the latest call made.
-        self._several_terms = True
-        self._needs_activations = self._needs_graph = False
-        self.scalars = Scalars(model.module)
-        self.dtypes_seen: set[torch.dtype | None] = set()
+        self._opaque = OpaqueModules()
 
-    @property
-    def wants_whole(self) -> bool:
-        return self.is_whole or self.trust.reason is not None
+    def call(self, micro_batch: MicroBatch, mode: EmptyMeans | None = None) -> Returned:
+        model, nodes = self.model, _torch.nodes_made()
+        with model.autocast(), mode or EmptyMeans(self._opaque):
+            result = self.compute_loss(model.module, micro_batch.data)
+        self.graph_size = _torch.nodes_made() - nodes
+        if type(result) is Tensor and not result.ndim:
+            return Returned([result], {}, None)
+        return unpack(result)
 
-    @property
-    def must_run_whole(self) -> bool:
-        return self.is_whole or self.trust.doubt is not None
+    def record(self, micro_batch: MicroBatch, answers: Any = (), deep: bool = False) -> "Recording":
+        recorder = Recorder(self._opaque, answers, deep)
+        return Recording(recorder, self.call(micro_batch, recorder), micro_batch, self.reduction)
 
-    def call(self, micro_batch: MicroBatch) -> Called:
-        model, nodes = self.model, engine.nodes_made()
-        if model.autocast_dtype is None:
-            loss = self.compute_loss(model.module, micro_batch.data)
+    def modules_met(self) -> list[tuple[type, bool]]:
+        """While this changes, so do the records, since a module is open until it has been met."""
+        return list(self._opaque.known.items())
+
+    def needs_graph(self, error: BaseException, facts: Facts) -> bool:
+        """Whether an error shows that the loss takes a gradient itself, as a penalty may."""
+        lacks_graph = not self.trains and "require grad" in str(error)
+        return not facts.differentiates and (lacks_graph or _torch.lacks_activations(error))
+
+    def forward_only(self, differentiates: bool) -> _torch.Context:
+        """Surrounds a call that no backward pass will follow."""
+        if differentiates:
+            return _torch.NOTHING
+        return _torch.graph_without_activations() if self.trains else torch.no_grad()
+
+
+class Recording(NamedTuple):
+    """One recorded call of the loss."""
+
+    recorder: Recorder
+    returned: Returned
+    micro_batch: MicroBatch
+    reduction: str | None
+
+    def read(self, counts: Mapping[str, str], without: frozenset[str] = frozenset()) -> Record:
+        """The record, in which each output named in `counts` is one mean with that count."""
+        terms, named = self.returned.terms, self.returned.named
+        if LOSS in counts and not isinstance(terms[0], Loss):
+            trained = [self._node(self.returned.loss(), counts[LOSS])]
+            outputs = {"loss": trained[0]} if "loss" in named else {}
         else:
-            with model.autocast():
-                loss = self.compute_loss(model.module, micro_batch.data)
-        self.graph_size = engine.nodes_made() - nodes
-        if type(loss) is Tensor and not loss.ndim:
-            self.dtype = loss.dtype
-            return Called(loss, None, {})
-        loss, outputs, names = named.unpack(loss)
-        self.dtype = (loss if isinstance(loss, Tensor) else loss[0].total).dtype
-        return Called(loss, None if outputs is None else detached(outputs), names)
+            trained = []
+            for term in terms:
+                trained.append(self._node(term, self.reduction))
+            outputs = dict(zip(["loss"] if "loss" in named else named, trained, strict=False))
+        if named:
+            outputs = {
+                name: outputs.get(name) or self._node(term, counts.get(name))
+                for name, term in named.items()
+                if name not in without
+            }
+        outputs[LOSS] = trained[0] if len(trained) == 1 else self.recorder.add_up(trained)
+        return self.recorder.record(outputs, trained)
 
-    def explore(self, roots: list[Tensor]) -> list[Tensor]:
-        """Notes the latest call's graph and gives its leaves. Walking it takes time, so within one
-        attempt a graph's size stands for the graph."""
-        if self.graph_size in self.graphs:
-            return []
-        nodes = engine.nodes_of(roots)
-        self.graphs[self.graph_size] = engine.fingerprint(nodes)
-        return engine.leaves_in(nodes)
+    def outline(self) -> Hashable:
+        """What has to stay the same for the counts of unreadable outputs to hold. Unlike a key,
+        it does not change with the number of turns that a loop takes."""
+        calls = frozenset((node.name, node.site) for node in self.read({}).nodes)
+        return calls, labels.kind_of(self.micro_batch.batch)
 
-    def valued_terms(self, micro_batch: MicroBatch) -> tuple[Returned, list[Term], Any]:
-        """Like `terms`, with each term's own value. That costs time if needed."""
-        recording = self._several_terms
-        loss, found, outputs = self.terms(micro_batch, recording)
-        several = isinstance(loss, Tensor) and len(found) > 1
-        if several and not recording:
-            self._several_terms = True
-            raise Replan("the loss has several terms")
-        return loss, found, outputs
+    def _node(self, term: Term, count: str | None) -> Node:
+        recorder, samples = self.recorder, self.micro_batch.samples
+        if isinstance(term, Loss):
+            number = term.count if isinstance(term.count, Tensor) else float(term.count)
+            return recorder.declare(term.total, _as_scalar(number), True, _size_of(number, samples))
+        if count is None:
+            return recorder.node_of(term) if isinstance(term, Tensor) else recorder.number(term)
+        value = term if isinstance(term, Tensor) else torch.tensor(term, dtype=torch.float64)
+        found: Number | None = float(samples)
+        if count == SUM:
+            found = None
+        elif count in labels.COUNTS:
+            found = labels.count(self.micro_batch, count)
+        elif count == SHOWN and (shown := _shown_count(recorder.node_of(value))):
+            return recorder.declare(value, shown[0], False, shown[1])
+        if found is not None and not value.is_floating_point():
+            value = value.double()
+        return recorder.declare(value, found, False, _size_of(found, samples))
 
-    def terms(self, micro_batch: MicroBatch, recording: bool) -> tuple[Returned, list[Term], Any]:
-        """Calls the loss and reads it. Its named losses go with the first term."""
-        with Recorder() if recording or self._records_names else _NO_VALUES as recorder:
-            called = self.call(micro_batch)
-        values = recorder.values if recorder else {}
-        return called.loss, self._read(called, micro_batch, values), called.outputs
 
-    @property
-    def _records_names(self) -> bool:
-        return named.RECORDED in self.rule.named.values()
+def _as_scalar(number: Number) -> Number:
+    return number.reshape(()) if isinstance(number, Tensor) else number
 
-    def _read(self, called: Called, batch: MicroBatch, values: Mapping[Any, Any]) -> list[Term]:
-        found = terms.read(called.loss, batch, self.rule, values)
-        if called.named:
-            if named.TRAINED in called.named and not torch.is_grad_enabled():
-                self._needs_graph = True  # What was declared holds for the trained loss alone.
-                raise Replan("the named losses need a graph")
-            named.attach(called.named, found, batch, self.rule, values)
-        return found
 
-    def expect_several_terms(self) -> None:
-        self._several_terms = True
+def _size_of(count: Number | None, samples: int) -> int:
+    """About how large a count is, without waiting for the device."""
+    return max(samples, int(count) if isinstance(count, float) else 0)
 
-    def note(self, totals: Totals) -> None:
-        """Stops recording values once a whole batch has had a single term."""
-        self._several_terms = any(len(keys) > 1 for keys in totals.signatures)
 
-    @contextlib.contextmanager
-    def without_activations(self) -> Iterator[None]:
-        """For passes whose graph is only read, unless the loss differentiates it itself."""
-        if self._needs_activations:
-            yield
-            return
-        try:
-            with graph_without_activations():
-                yield
-        except RuntimeError as error:
-            if not lacks_activations(error):
-                raise
-            self._needs_activations = True
-            raise Replan("the loss differentiates something") from None
+def _shown_count(loss: Node) -> tuple[Number, int] | None:
+    """The first count that depends on the data, and the elements that it counts among."""
+    nodes = [loss]
+    for node in nodes:
+        if node.reduced:
+            count = node.reduced.count
+            if isinstance(count, Tensor) or (count is not None and node.is_selection):
+                return count, node.reduced.elements
+        elif node.func and FUNCTIONS[node.func].kind is Kind.DIVISION and len(node.parents) == 2:
+            total, divisor = node.parents
+            while not divisor.reduced and len(divisor.parents) == 1:  # Such as a clamp.
+                divisor = divisor.parents[0]
+            is_count = not divisor.shape and (divisor.reduced or divisor.name == INPUT)
+            if total.reduced and total.reduced.count is None and is_count and not divisor.has_grad:
+                return divisor.value, total.reduced.elements
+            nodes.append(total)
+        elif node.shape.numel() == 1:
+            nodes += node.parents
+    return None
 
-    @contextlib.contextmanager
-    def without_graph(self) -> Iterator[None]:
-        """For passes whose value is all that counts, unless the loss differentiates something."""
-        try:
-            with self.without_activations() if self._needs_graph else torch.no_grad():
-                yield
-        except RuntimeError as error:
-            if self._needs_graph or "require grad" not in str(error):
-                raise
-            self._needs_graph = True
-            raise Replan("the loss needs a graph") from None
 
-    def tolerance(self) -> float:
-        """The relative difference that rounding alone can make."""
-        model = self.model
-        dtypes = self.dtypes_seen | {self.dtype, model.autocast_dtype}
-        dtypes |= {parameter.dtype for parameter in model.parameters}
-        if dtypes & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(model.device.type):
-            return 3e-2
-        if torch.float32 in dtypes:
-            return 1e-4 if model.device.type == "cpu" else 3e-3  # GPUs convolve in TF32.
-        return 1e-6
+def value_of(term: Term) -> Number:
+    if not isinstance(term, Loss):
+        return term
+    return ratio(term.total, _as_scalar(term.count))
 
-    def findings(self) -> str:
-        if reason := self.trust.reason:
-            return f"The loss runs whole, with its module calls split, because {reason}."
-        errors = ", ".join(f"{name} {error:.1e}" for (name, _), error in self.errors.items())
-        return errors and f"It runs in one pass. Each term's own gradient is off by: {errors}."
+
+def unpack(result: Any) -> Returned:
+    """Checks what `compute_loss` has returned, and takes it apart."""
+    outputs = None
+    if isinstance(result, tuple) and len(result) == 2 and not isinstance(result[1], Loss):
+        result, outputs = result
+        if isinstance(outputs, Tensor) and outputs.ndim == 0 and outputs.requires_grad:
+            if isinstance(result, Tensor) and result.numel() != 1:
+                raise TypeError(
+                    "`compute_loss` returned (outputs, loss). Return the loss first: "
+                    "`return loss, logits`, or the loss alone."
+                )
+            raise TypeError(
+                "`compute_loss` returned two losses, but a pair means (loss, extra outputs). "
+                "Add them up, name them in a dict, or detach the second."
+            )
+        outputs = detached(outputs)
+    if isinstance(result, Mapping):
+        named = {name: _checked_named(name, term) for name, term in result.items()}
+        terms = [named["loss"]] if "loss" in named else list(named.values())
+        if not any(isinstance(term, Tensor | Loss) for term in terms):
+            raise TypeError(
+                '`compute_loss` returned a dict with no tensor to train. Its "loss" is trained, or '
+                "else the sum of its values, so leave out `.item()` there."
+            )
+        return Returned(terms, named, outputs)
+    if isinstance(result, Tensor):
+        _require_scalar(result, "The loss")
+        return Returned([result], {}, outputs)
+    terms = list(result) if isinstance(result, list | tuple) else [result]
+    if not terms or not all(isinstance(term, Loss) for term in terms):
+        raise TypeError(
+            f"`compute_loss` returned {type(result).__name__}. It must return a scalar tensor, a "
+            "dict of scalars, a `Loss` or a list of `Loss`, alone or as `(loss, extra outputs)`. "
+            "A weight penalty in such a list is `Loss(penalty, 1)`."
+        )
+    return Returned([_checked_declared(term) for term in terms], {}, outputs)
+
+
+def _checked_named(name: Any, term: Any) -> Term:
+    if not isinstance(name, str):
+        raise TypeError(f"`compute_loss` named a loss {name!r}. Give each a string for a name.")
+    if isinstance(term, Loss):
+        return _checked_declared(term)
+    if isinstance(term, int | float | np.number):
+        return term  # type: ignore[return-value]
+    if not isinstance(term, Tensor) or term.numel() != 1:
+        shape = getattr(term, "shape", None)
+        what = f"a {type(term).__name__}" + (f" of shape {tuple(shape)}" if shape else "")
+        raise TypeError(
+            f"`compute_loss` returned a dict whose {name!r} is {what}, but named losses must be "
+            "scalars. Reduce it, or return it among the extra outputs: `(losses, outputs)`. Of a "
+            "model's output, return its `.loss`."
+        )
+    return term
+
+
+def _checked_declared(loss: Any) -> Loss:
+    _require_scalar(loss.total, "`Loss.total`")
+    if isinstance(loss.count, Tensor):
+        _require_scalar(loss.count, "`Loss.count`")
+        if loss.count.requires_grad:
+            raise ValueError(
+                "`Loss.count` needs a gradient, so this is no mean over samples. Return "
+                "`total / count` as a plain tensor, or use `TwoStage`."
+            )
+    return loss
+
+
+def _require_scalar(value: Any, what: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{what} is a {type(value).__name__}. It must be a scalar tensor.")
+    if value.numel() != 1:
+        raise ValueError(
+            f"{what} has the shape {tuple(value.shape)}, but must be a scalar. Reduce it with "
+            "`.mean()` or `.sum()`."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class DefaultLoss:
+    """The loss of a user who gives no `compute_loss`."""
+
+    criterion: Callable[..., Any] | None
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        is_sequence = isinstance(batch, (list, tuple))
+        if not is_sequence and isinstance(batch, Mapping) and self.criterion is None:
+            output = model(**batch)
+            is_mapping = isinstance(output, Mapping)
+            loss = output.get("loss") if is_mapping else getattr(output, "loss", None)
+            if loss is None:
+                raise ValueError(
+                    "`model(**batch)` gave no `.loss`. Put the labels in the batch, or pass "
+                    "`compute_loss=`."
+                )
+            return loss
+        if not is_sequence or len(batch) != 2:
+            raise TypeError(
+                f"A batch ({type(batch).__name__}) is not an (inputs, targets) pair for the "
+                "criterion. Pass `compute_loss=` to say how its loss is computed."
+            )
+        criterion = nn.functional.cross_entropy if self.criterion is None else self.criterion
+        return criterion(model(batch[0]), batch[1])
+
+
+def choose_loss(compute_loss: Any, criterion: Any) -> ComputeLoss:
+    if isinstance(criterion, type) and issubclass(criterion, nn.Module):
+        name = criterion.__name__
+        raise TypeError(f"`criterion` is the class {name}. Pass an instance: `{name}()`.")
+    if criterion is not None and not callable(criterion):
+        raise TypeError(
+            f"`criterion` must be a function of (outputs, targets), not {criterion!r}. Pass one "
+            "such as `nn.CrossEntropyLoss()`."
+        )
+    if compute_loss is None:
+        return DefaultLoss(criterion)
+    if criterion is not None:
+        raise ValueError("Give `compute_loss` or `criterion`, not both: call one from the other.")
+    kind = compute_loss if isinstance(compute_loss, type) else type(compute_loss)
+    if not callable(compute_loss) or issubclass(kind, nn.modules.loss._Loss):
+        raise TypeError(
+            f"`compute_loss` must be a function of (model, batch), not {compute_loss!r}. "
+            "Pass a loss of (outputs, targets) as `criterion=`."
+        )
+    return compute_loss

@@ -1,16 +1,19 @@
 """A CUDA card's memory, as torch's caching allocator and the driver see it."""
 
 import contextlib
+import logging
 import math
+import os
+import platform
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from autoaccum.memory import host, nvml
-from autoaccum.memory.base import Memory, Residents, Usage
-from autoaccum.memory.segments import expandable_segments
+from autoaccum.memory.devices import Memory, Residents, Usage, available_ram
+from autoaccum.memory.oom import recognise
 
 _MIB = 2**20
 _SEGMENT = 20 * _MIB  # The allocator takes memory from the driver in steps of up to this size.
@@ -34,9 +37,7 @@ class CudaMemory(Memory):
         # With unified memory the driver counts the page cache as used, though it gives way.
         unified = torch.cuda.get_device_properties(self.device).is_integrated
         with torch.cuda.device(self.device):
-            return self._allocatable(
-                host.available_ram() if unified else nvml.free_bytes(self.device)
-            )
+            return self._allocatable(available_ram() if unified else free_bytes(self.device))
 
     def usable(self) -> int:
         return self.available() - _LOST_TO_ROUNDING
@@ -121,3 +122,98 @@ class CudaMemory(Memory):
     def _set_fraction(self, fraction: float) -> None:
         with torch.cuda.device(self.device):
             torch.cuda.set_per_process_memory_fraction(fraction, self.device)
+
+
+def free_bytes(device: torch.device) -> int:
+    """NVML's figure for the card behind `device`, or CUDA's where NVML has none."""
+    card = torch.cuda.get_device_properties(device)
+    free = _free_by_uuid(str(card.uuid), card.total_memory)
+    return torch.cuda.mem_get_info(device)[0] if free is None else free
+
+
+def _free_by_uuid(uuid: str, total: int) -> int | None:
+    # By UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER.
+    try:
+        import pynvml
+    except ImportError:
+        return None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    try:
+        for prefix in ("GPU-", "MIG-"):
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid)
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            except pynvml.NVMLError:
+                continue
+            # Another total means that this is the parent card of a MIG instance.
+            if math.isclose(memory.total, total, rel_tol=0.15):
+                return int(memory.free)
+        return None
+    finally:
+        pynvml.nvmlShutdown()
+
+
+logger = logging.getLogger("autoaccum")
+
+_ON, _OFF = "expandable_segments:True", "expandable_segments:False"
+_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+_holders: set[object] = set()  # The setting is the process's, so it lasts until the last leaves.
+
+
+@contextlib.contextmanager
+def expandable_segments(device: torch.device) -> Iterator[None]:
+    """Does nothing where the user has configured the allocator, or the driver cannot do it."""
+    if not _holders and not (_may_choose() and _switch_on(device)):
+        yield
+        return
+    _holders.add(holder := object())
+    try:
+        yield
+    finally:
+        _holders.remove(holder)
+        if not _holders and _settings() == _ON:
+            _switch_off()
+
+
+def _may_choose() -> bool:
+    supported = sys.platform == "linux" and "microsoft" not in platform.release().lower()
+    # Before 2.10, `torch.cuda.MemPool` refuses to work beside them.
+    if torch.__version__ < "2.10" or not hasattr(torch._C, "_accelerator_setAllocatorSettings"):
+        return False
+    native = torch.cuda.get_allocator_backend() == "native" and not torch.version.hip
+    return supported and native and not (any(map(os.environ.get, _VARIABLES)) or _settings())
+
+
+def _switch_on(device: torch.device) -> bool:
+    torch.cuda.empty_cache()  # Cached segments of the fixed kind would be used first.
+    _configure(_ON)
+    try:
+        # A new stream needs a new segment, which a virtual GPU's driver may refuse to map.
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            torch.empty(1, device=device)
+    except RuntimeError as error:
+        if not recognise(error):
+            _switch_off()
+            return False
+    torch.cuda.empty_cache()
+    logger.info("Memory is tight, so CUDA's expandable segments are on for this run")
+    return True
+
+
+def _switch_off() -> None:
+    _configure(_OFF)
+    _configure("")  # Changes nothing, but reads back as "not configured".
+
+
+def _settings() -> str:
+    if hasattr(torch._C, "_accelerator_getAllocatorSettings"):
+        return torch._C._accelerator_getAllocatorSettings()
+    return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+
+
+def _configure(settings: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(settings)

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from autoaccum.errors import BatchDoesNotFitError
+from autoaccum.types import BatchDoesNotFitError
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _python_dispatch
 
-from autoaccum.memory.sizes import format_size
+from autoaccum.types import format_size
 
 _CPU = torch.device("cpu")
 _ITEM = torch.ops.aten._local_scalar_dense.default

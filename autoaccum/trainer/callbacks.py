@@ -19,13 +19,11 @@ from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
-from autoaccum.arguments import as_python, is_count
-from autoaccum.counts import as_floats
-from autoaccum.memory.sizes import format_size
+from autoaccum.loss.means import read_at_once
 from autoaccum.memory.tracker import uncounted
-from autoaccum.reports import StepReport
 from autoaccum.trainer.clock import Clock
 from autoaccum.trainer.evaluation import Watch
+from autoaccum.types import StepReport, as_python, format_size, is_count
 
 logger = logging.getLogger("autoaccum")
 
@@ -330,7 +328,9 @@ def _figures_of(trainer: Any, report: StepReport) -> dict[str, Any]:
         *report.losses.values(),
     ]
     with uncounted():
-        read = iter(as_floats([v for v in values if isinstance(v, Tensor) and not v.is_cpu]))
+        read = iter(
+            read_at_once([v for v in values if isinstance(v, Tensor) and not v.is_cpu]).tolist()
+        )
     loss, lr, grad_norm, *losses = (
         None if v is None else float(v) if getattr(v, "is_cpu", True) else next(read)
         for v in values

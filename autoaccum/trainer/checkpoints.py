@@ -17,15 +17,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from autoaccum.arguments import as_python, is_count
-from autoaccum.parallel.strategy import Strategy
-from autoaccum.planning.optimizers import parameters_of
+from autoaccum.distributed.strategy import Strategy
+from autoaccum.memory.budget import parameters_of
 from autoaccum.trainer import storage
 from autoaccum.trainer.callbacks import Callback, EarlyStopping
 from autoaccum.trainer.clock import Duration, Interval
 from autoaccum.trainer.evaluation import Watch
 from autoaccum.trainer.storage import storable
 from autoaccum.trainer.update import Update
+from autoaccum.types import as_python, is_count
 
 logger = logging.getLogger("autoaccum")
 

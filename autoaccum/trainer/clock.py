@@ -13,7 +13,7 @@ from fractions import Fraction
 from types import FrameType
 from typing import Any, NoReturn
 
-from autoaccum.arguments import is_count
+from autoaccum.types import is_count
 
 _INTERRUPTED = "A signal cut the reading of batches short."
 

@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from autoaccum.accumulator import Accumulator
-from autoaccum.arguments import is_count
 from autoaccum.batch.containers import children, map_leaves, rebuilt
-from autoaccum.rollback.rng import RNGState
+from autoaccum.snapshot import RNGState
 from autoaccum.trainer.clock import Interrupts
 from autoaccum.trainer.sharding import NO_SHARD, Sharding, generators_of, samplers_of
 from autoaccum.trainer.storage import storable
+from autoaccum.types import is_count
 
 logger = logging.getLogger("autoaccum")
 

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from autoaccum.accumulator import Accumulator
-from autoaccum.arguments import as_list
 from autoaccum.batch.containers import moved, on_host, tensors_in
 from autoaccum.batch.merge import joined
-from autoaccum.errors import SplitWarning
-from autoaccum.parallel.strategy import Strategy
-from autoaccum.rollback.rng import RNGState
+from autoaccum.distributed.strategy import Strategy
+from autoaccum.snapshot import RNGState
 from autoaccum.trainer.clock import Interrupts
 from autoaccum.trainer.data import DataIterator
 from autoaccum.trainer.sharding import generators_restored
+from autoaccum.types import SplitWarning, as_list
 
 Loaders = Iterable[Any] | Mapping[str, Iterable[Any]]
 

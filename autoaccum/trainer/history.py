@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from autoaccum.memory.tracker import uncounted
-from autoaccum.reports import StepReport
 from autoaccum.trainer.callbacks import printable
 from autoaccum.trainer.evaluation import CLASHING
+from autoaccum.types import StepReport
 
 logger = logging.getLogger("autoaccum")
 

@@ -23,11 +23,10 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from autoaccum.batch.containers import map_leaves
 from autoaccum.batch.split import BatchReader, cut_rows
-from autoaccum.memory.devices import device_of
-from autoaccum.parallel.detect import is_parallel, spread
-from autoaccum.parallel.strategy import Strategy
-from autoaccum.planning.optimizers import parameters_of
-from autoaccum.rollback.rng import RNGState
+from autoaccum.distributed import is_parallel, spread
+from autoaccum.distributed.strategy import Strategy
+from autoaccum.memory.budget import device_of, parameters_of
+from autoaccum.snapshot import RNGState
 
 logger = logging.getLogger("autoaccum")
 

@@ -20,11 +20,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoaccum.arguments import is_count
 from autoaccum.batch.containers import map_leaves, map_tensors
+from autoaccum.distributed.strategy import Strategy
 from autoaccum.memory.oom import recognise
 from autoaccum.memory.tracker import local_part
-from autoaccum.parallel.strategy import Strategy
+from autoaccum.types import is_count
 
 FORMAT_VERSION = 2
 

@@ -12,14 +12,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from autoaccum._torch import eval_mode
 from autoaccum.accumulator import Accumulator
-from autoaccum.arguments import as_list
 from autoaccum.batch.containers import on_host
-from autoaccum.internals.modes import eval_mode
-from autoaccum.model.default_loss import ComputeLoss
-from autoaccum.planning.setting import Auto
-from autoaccum.reports import StepReport
-from autoaccum.rollback.rng import RNGState
+from autoaccum.loss.objective import ComputeLoss
+from autoaccum.snapshot import RNGState
 from autoaccum.trainer import checkpoints as saving
 from autoaccum.trainer.callbacks import Callback, EarlyStopping, Progress, as_callback, may_stop
 from autoaccum.trainer.checkpoints import Checkpoints, Saver
@@ -30,6 +27,7 @@ from autoaccum.trainer.history import History
 from autoaccum.trainer.sharding import choose_device, place
 from autoaccum.trainer.storage import storable
 from autoaccum.trainer.update import Update, check_schedulers
+from autoaccum.types import Auto, StepReport, as_list
 
 logger = logging.getLogger("autoaccum")
 
@@ -272,9 +270,10 @@ class Trainer:
         clock, data, saver = self._clock, self._data, self._saver
         for batches in data.steps(clock.epoch, clock.epoch_step, self._interrupts):
             # If the run is over, any batches are from a loader that is longer than it claims.
-            if over or (batches is None and not self._strategy.others_go_on()):
+            if over or (batches is None and self._strategy.size == 1):
                 break
-            self._train_step(data.no_batches() if batches is None else batches)
+            if not self._train_step(data.no_batches() if batches is None else batches):
+                break
             evaluates = self._evaluator.data and self._eval_interval.ends_with_step(clock.step)
             if evaluates:
                 self._publish(self._evaluate())
@@ -285,9 +284,12 @@ class Trainer:
                 return
         self._end_epoch()
 
-    def _train_step(self, batches: Iterable[Any]) -> None:
+    def _train_step(self, batches: Iterable[Any]) -> bool:
+        """A rank whose data has ended takes part until all have. False once they have."""
         self._update.zero_grad()
         report = self._accumulator.backward_all(batches)
+        if not report.samples:
+            return False
         norm = self._update.apply(self._accumulator.budget, self._strategy)
         if norm is not None:
             report = dataclasses.replace(report, grad_norm=norm.to(report.loss.dtype))
@@ -298,6 +300,7 @@ class Trainer:
             listener.on_step(self, report)
         if self._unconfirmed:
             self._confirm_watches(report)
+        return True
 
     def _end_epoch(self) -> None:
         clock = self._clock

@@ -11,16 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim import lr_scheduler as lr
 
-from autoaccum.arguments import as_python
+from autoaccum.distributed.strategy import Strategy
+from autoaccum.memory.budget import Budget, missing_state_bytes, parameters_of, step_temporary_bytes
 from autoaccum.memory.oom import recognise, release_frames
-from autoaccum.memory.sizes import format_size
 from autoaccum.memory.tracker import bytes_of, uncounted
-from autoaccum.parallel.strategy import Strategy
-from autoaccum.planning.budget import Budget
-from autoaccum.planning.optimizers import missing_state_bytes, parameters_of, step_temporary_bytes
-from autoaccum.reports import StepReport
 from autoaccum.trainer.callbacks import Callback
 from autoaccum.trainer.clock import Clock
+from autoaccum.types import StepReport, as_python, format_size
 
 # For other optimizers, the size of the state is only a guess.
 _KNOWN = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)

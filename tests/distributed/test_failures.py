@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from autoaccum import Accumulator, BatchDoesNotFitError, Checkpoints, Trainer
-from autoaccum.parallel import consensus
+from autoaccum.distributed import strategy
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import (
     Tagger,
@@ -113,7 +113,7 @@ def test_an_error_anywhere_in_fit_reaches_every_rank(rank, size, kind, tmp_path)
 
 @on_ranks(2)
 def test_a_rank_that_nobody_listens_to_still_raises_its_error(rank, size):
-    consensus._PATIENCE = datetime.timedelta(seconds=0.2)
+    strategy._PATIENCE = datetime.timedelta(seconds=0.2)
     model = Tagger()
     trainer = Trainer(model, [text(2)], optimizers=adamw(model), device="cpu")
     if rank == 1:

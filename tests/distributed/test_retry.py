@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoaccum import Accumulator, memory_limit
-from autoaccum.passes.train import Train
+from autoaccum.accumulate import Train
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import (
     Tagger,

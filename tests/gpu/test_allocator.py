@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Trainer, memory_limit
-from autoaccum.memory import host, segments
+from autoaccum.memory import cuda
 from tests import emulator
 from tests.gpu.support import CUDA, in_new_process, limit, on_card, room_for, wide, without_values
 from tests.support import MIB, NO_PROBE, assert_matches, classification, cross_entropy, unsplit
@@ -68,9 +68,9 @@ def test_such_a_job_trains_without_the_probe_too():
 
 
 def train_with_fixed_segments():
-    before = segments._settings()
+    before = cuda._settings()
     train_crowded("auto")
-    assert not expands() and segments._settings() == before
+    assert not expands() and cuda._settings() == before
 
 
 def test_the_users_allocator_settings_stand_and_the_job_still_trains():
@@ -99,7 +99,7 @@ def test_segments_expand_only_while_a_run_is_short_of_a_gibibyte_or_more():
     assert expands()
     del accumulator
     gc.collect()
-    assert not expands() and not segments._settings()
+    assert not expands() and not cuda._settings()
 
 
 def train_on_the_async_allocator():
@@ -169,7 +169,7 @@ def train_beside_a_page_cache():
     with emulator.other_process(torch.cuda.mem_get_info()[0] / MIB - 200):
         memory = Accumulator(model).budget.memory
         assert memory.available() > 1000 * MIB
-    host.available_ram = lambda: 200 * MIB
+    cuda.available_ram = lambda: 200 * MIB
     assert Accumulator(model, reduction="mean").backward(batch).grad_accum > 2
 
 

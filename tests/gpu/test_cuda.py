@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from autoaccum import Accumulator, BatchDoesNotFitError, Trainer, memory_limit
-from autoaccum.memory import nvml
+from autoaccum.memory import cuda
 from tests.gpu.support import CUDA, limit, never_waiting, on_card, wide
 from tests.loss.losses import LOSSES, sequences
 from tests.support import (
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.gpu
 def test_nvml_knows_this_card_and_agrees_with_cuda():
     torch.zeros(1, device=CUDA)
     card = torch.cuda.get_device_properties(CUDA)
-    free = nvml._free_by_uuid(str(card.uuid), card.total_memory)
+    free = cuda._free_by_uuid(str(card.uuid), card.total_memory)
     assert free == pytest.approx(torch.cuda.mem_get_info(CUDA)[0], abs=0.03 * card.total_memory)
 
 

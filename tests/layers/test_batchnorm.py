@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoaccum import Accumulator, BatchDoesNotFitError, SplitWarning, verify
 from autoaccum.demo.resnet import ResNet
-from autoaccum.internals.deterministic import Deterministic
 from autoaccum.layers import batchnorm
 from autoaccum.layers.batchnorm import GroupedBatchNorm
+from autoaccum.loss.deterministic import Deterministic
 from autoaccum.memory.tracker import Tracker
 from tests.support import (
     KIB,

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from autoaccum import Accumulator, BatchDoesNotFitError
-from autoaccum.layers.recompute import repeated_blocks
+from autoaccum.layers.checkpointing import repeated_blocks
 from tests.support import (
     KIB,
     MIB,

@@ -10,9 +10,9 @@ from torch import nn
 from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Trainer, estimate_memory
 from autoaccum.demo.resnet import ResNet
 from autoaccum.layers import savings
-from autoaccum.layers.recompute import repeated_blocks
+from autoaccum.layers.checkpointing import repeated_blocks
 from autoaccum.layers.savings import Saving
-from autoaccum.model.tracked import TrackedModel
+from autoaccum.model import TrackedModel
 from benchmarks.by_hand import metered
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import spread, whole_gradient

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from autoaccum import memory_limit
-from autoaccum.memory import devices, host, nvml
-from autoaccum.memory.sizes import parse_size
+from autoaccum.memory import budget, cuda, devices
+from autoaccum.types import parse_size
 
 GIB, MIB = 2**30, 2**20
 
@@ -78,9 +78,9 @@ def test_a_containers_limit_is_the_ram(entry, folder, files, tmp_path, monkeypat
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host, "_PROC", tmp_path)
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
-    assert (host.total_ram(), host.available_ram()) == (1000, 500)
+    monkeypatch.setattr(devices, "_PROC", tmp_path)
+    monkeypatch.setattr(devices, "_CGROUP", tmp_path)
+    assert (devices.total_ram(), devices.available_ram()) == (1000, 500)
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ CUDA0 = torch.device("cuda:0")
 @pytest.mark.parametrize("visible", ["1,0", "GPU-bbbb,GPU-aaaa"])
 def test_nvml_reads_the_card_that_cuda_means(cards, visible, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert nvml.free_bytes(CUDA0) == 10 * GIB
+    assert cuda.free_bytes(CUDA0) == 10 * GIB
     assert cards.open == 0
 
 
@@ -128,7 +128,7 @@ def test_nvml_reads_the_card_that_cuda_means(cards, visible, monkeypatch):
 )
 def test_a_mig_instance_is_not_taken_for_its_parent(cards, sizes, expected):
     cards.sizes = sizes
-    assert nvml.free_bytes(CUDA0) == expected
+    assert cuda.free_bytes(CUDA0) == expected
 
 
 def test_without_nvml_cuda_is_asked(cards, monkeypatch):
@@ -136,7 +136,7 @@ def test_without_nvml_cuda_is_asked(cards, monkeypatch):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 
     monkeypatch.setattr(pynvml, "nvmlInit", fail)
-    assert nvml.free_bytes(CUDA0) == 123
+    assert cuda.free_bytes(CUDA0) == 123
     assert cards.open == 0
 
 
@@ -145,7 +145,7 @@ def test_an_mps_limit_is_a_fraction_that_is_put_back(monkeypatch):
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 8 * GIB)
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: GIB)
     monkeypatch.setattr(torch.mps, "set_per_process_memory_fraction", fractions.append)
-    outer, inner = (devices.memory_of(torch.device("mps"), size) for size in (0.5, "2GiB"))
+    outer, inner = (budget.memory_of(torch.device("mps"), size) for size in (0.5, "2GiB"))
     with outer.limited(list), inner.limited(list):
         assert inner.available() == GIB
     assert fractions == [0.5, 0.25, 0.5, 1.7]

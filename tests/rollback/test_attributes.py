@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from autoaccum import Accumulator, SplitWarning
-from autoaccum.model.tracked import TrackedModel
+from autoaccum.model import TrackedModel
 from tests.support import (
     MIB,
     NO_PROBE,

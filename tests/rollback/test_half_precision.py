@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from autoaccum import Accumulator, Auto, Loss, TwoStage, memory_limit
-from autoaccum.rollback import placement, sums
+from autoaccum import Accumulator, Auto, Loss, TwoStage, grads, memory_limit
 from tests import emulator
 from tests.step.test_transaction import FailOnce
 from tests.support import (
@@ -39,7 +38,7 @@ def place(request, monkeypatch):
 
 
 def keep_sums_on(place, monkeypatch):
-    monkeypatch.setattr(placement.Placement, "fits_on_device", lambda *_: place == "device")
+    monkeypatch.setattr(grads.Placement, "fits_on_device", lambda *_: place == "device")
 
 
 def problem(samples, dtype=torch.bfloat16, hidden=32):
@@ -178,7 +177,7 @@ def test_an_oom_at_any_allocation_of_the_sums_is_retried_or_cured(batches, place
         return wrapped
 
     for name in ("fold", "unfold"):
-        monkeypatch.setattr(sums.Sums, name, failing(getattr(sums.Sums, name)))
+        monkeypatch.setattr(grads.Sums, name, failing(getattr(grads.Sums, name)))
     model, batch = problem(18 * batches)
     for number in itertools.count():
         failure, setting = FailOnce(number), Auto(probe=False, max_microbatch_size=2)
@@ -229,7 +228,7 @@ def peak_of(model, batches, parts, limit):
 def test_a_fixed_split_fits_wherever_it_would_without_sums(sizes, parts, monkeypatch):
     model, batch = problem(sum(sizes), hidden=512)
     with monkeypatch.context() as patch:
-        patch.setattr(sums.Sums, "fold", lambda *_: None)
+        patch.setattr(grads.Sums, "fold", lambda *_: None)
         least = peak_of(model, list(in_batches(batch, sizes)), parts, 64 * MIB)
     peak_of(model, list(in_batches(batch, sizes)), parts, least)
     assert_precise(model, batch)
@@ -246,7 +245,7 @@ def test_sums_on_the_device_are_counted():
     ("dtype", "parts"), [(torch.float32, 32), (torch.float64, 32), (torch.bfloat16, 8)]
 )
 def test_wide_weights_and_few_parts_need_no_sums(dtype, parts, monkeypatch):
-    monkeypatch.delattr(placement.Placement, "choose")
+    monkeypatch.delattr(grads.Placement, "choose")
     model, batch = problem(32, dtype)
     Accumulator(model, grad_accum=parts).backward(batch)
 
@@ -255,7 +254,7 @@ def test_without_room_anywhere_the_step_goes_on_and_says_so_once(monkeypatch, ca
     keep_sums_on("host", monkeypatch)
     model, batch = problem(32)
     accumulator = Accumulator(model, grad_accum=32)
-    monkeypatch.setattr(placement.host, "available_ram", lambda: 0)
+    monkeypatch.setattr(grads, "available_ram", lambda: 0)
     accumulator.backward(batch)
     assert caplog.text.count("add up in half precision") == 1
     assert relative_error(gradient(model), unsplit(model, cross_entropy, batch)[1]) < 0.03

@@ -1,0 +1,320 @@
+"""What this package needs from torch's internals: the autograd engine, the stack of function
+modes, a hook on module calls, and switches that are always turned back."""
+
+import contextlib
+import functools
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch.compiler import is_dynamo_compiling
+
+Context = contextlib.AbstractContextManager[Any]
+NOTHING: Context = contextlib.nullcontext()
+
+_C: Any = torch._C
+
+# The autograd engine.
+
+nodes_made = _C._autograd._get_sequence_nr  # So far, by this thread.
+is_accumulating = torch.autograd._is_checkpoint_valid  # In `backward()`, not in `autograd.grad`.
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() >= 0
+
+
+def is_transforming() -> bool:
+    """Whether we are inside `torch.func` or forward-mode differentiation."""
+    return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def seed_for(root: Tensor, value: float | Tensor) -> Tensor:
+    """The gradient `value`, in the shape and on the device of `root`. The engine casts its type."""
+    if isinstance(value, Tensor):
+        seed = value if value.device == root.device else value.to(root.device)
+        return seed if seed.shape == root.shape else seed.expand(root.shape)
+    dtype = torch.float64 if root.dtype is torch.float64 else torch.float32
+    return torch.full(root.shape, value, dtype=dtype, device=root.device)
+
+
+def backward(roots: list[Tensor], seeds: list[Tensor]) -> None:
+    """`torch.autograd.backward` without its checks, which cost as much as a small layer."""
+    if set(map(type, roots)) != {Tensor}:
+        torch.autograd.backward(roots, seeds)
+        return
+    torch.autograd.graph._engine_run_backward(
+        tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def nodes_of(roots: list[Tensor]) -> list[Any]:
+    """Every autograd node that a backward pass from `roots` would run."""
+    nodes, seen = [], {None}
+    for root in roots:
+        if root.grad_fn not in seen:
+            seen.add(root.grad_fn)
+            nodes.append(root.grad_fn)
+    for node in nodes:
+        for child, _ in node.next_functions:
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return nodes
+
+
+def leaves_of(roots: list[Tensor]) -> list[Tensor]:
+    """Every tensor whose `.grad` a backward pass from `roots` would add to."""
+    kind = _C._functions.AccumulateGrad
+    leaves = [node.variable for node in nodes_of(roots) if type(node) is kind]
+    return leaves + [root for root in roots if root.grad_fn is None]
+
+
+def number_of(node: Any) -> int:
+    """A node's place in the count of `nodes_made`. A leaf's is beyond them all."""
+    return node._sequence_nr()
+
+
+def needed_inputs(ctx: Any) -> Iterator[bool]:
+    """For each tensor that a Function took, whether the running pass wants its gradient."""
+    for node, _ in ctx.next_functions:
+        try:
+            is_needed = node is not None and _C._will_engine_execute_node(node)
+        except RuntimeError:  # It declines to answer for a leaf that `autograd.grad` was given.
+            is_needed = True
+        yield is_needed
+
+
+def when_gradient_is_read(tensor: Tensor, callback: Callable[[], None]) -> None:
+    """Calls back from a pass that may hand the gradient of `tensor` to the user's code."""
+
+    def hook(_: Tensor | None) -> None:
+        is_target = not any(needed_inputs(_C._current_autograd_node()))  # The pass ends here.
+        if is_target or not is_accumulating() or len(handle.hooks_dict_ref() or ()) > 1:
+            callback()
+
+    handle = tensor.register_hook(hook)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def own_saved_tensors() -> Context:
+    """Keeps activations as usual, also inside `checkpoint` or a graph that keeps none."""
+    if not has_saved_tensor_hooks():
+        return NOTHING
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def graph_without_activations() -> Context:
+    """A forward pass with training's kernels and random draws, in about the memory of `no_grad`."""
+
+    def unpack(saved: Tensor | None) -> Tensor:
+        if saved is None:
+            raise RuntimeError("This activation was dropped by saved tensor hooks.")
+        return saved
+
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda t: None if t.requires_grad and t.numel() != 1 else t.detach(), unpack
+    )
+
+
+def lacks_activations(error: BaseException) -> bool:
+    """Whether code has tried to differentiate a `graph_without_activations`."""
+    return "saved tensor hooks" in str(error)  # torch.func's refusal has these words too.
+
+
+# Function modes.
+
+current_mode = torch.overrides._get_current_function_mode
+current_modes = torch.overrides._get_current_function_mode_stack
+push_mode, pop_mode = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
+without_modes = _C.DisableTorchFunction
+
+
+@contextlib.contextmanager
+def outside_our_modes() -> Iterator[None]:
+    """Lifts the function modes that this package has entered."""
+    with contextlib.ExitStack() as stack:
+        while type(current_mode()).__module__.startswith("autoaccum."):
+            stack.callback(push_mode, pop_mode())
+        yield
+
+
+# Modules.
+
+hook_tables = operator.attrgetter(
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+    *("_forward_hooks", "_forward_hooks_with_kwargs"),
+    *("_backward_pre_hooks", "_backward_hooks"),
+)
+
+
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()` without building their names, since it runs at every step."""
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
+def parameters_in(modules: list[nn.Module]) -> list[Tensor]:
+    return [p for module in modules for p in module._parameters.values() if p is not None]
+
+
+def is_torchs_own(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.modules.")
+
+
+@contextlib.contextmanager
+def wrapped_forward(
+    modules: Iterable[nn.Module],
+    wrapper: Callable[..., Any],
+    bind: Callable[..., Callable[..., Any]] = functools.partial,
+) -> Iterator[None]:
+    """Inside, each module's forward is `wrapper(module, its own forward, ...)`.
+
+    Compiled code knows a forward by its identity. For one that it traces, keep and pass the same
+    `bind=functools.cache(functools.partial)` at every step.
+    """
+    own = [(module, vars(module).get("forward")) for module in modules]
+    try:
+        for module, _ in own:
+            vars(module)["forward"] = bind(wrapper, module, module.forward)
+        yield
+    finally:
+        for module, forward in own:
+            vars(module).pop("forward", None)
+            if forward is not None:
+                vars(module)["forward"] = forward
+
+
+# The hook on module calls. A global forward hook would slow every module down, make torch.compile
+# warn, and could not replace a call. But each call first reads the module's `_compiled_call_impl`,
+# where compiled code does not look. So during a step, a descriptor listens there.
+
+_COMPILED_CALL = "_compiled_call_impl"
+UNHEARD = "_autoaccum_unheard"  # An attribute of modules whose calls are never to be cut.
+
+
+class _Thread(threading.local):
+    model: Any = None  # The `TrackedModel` of this thread's step, which meets other modules.
+    mode: Any = None  # The function mode around this thread's loss, which some modules lift.
+
+
+class _CallHook:
+    def __get__(self, module: Any, kind: Any = None) -> Any:
+        if module is None:
+            return None
+        if not is_dynamo_compiling():
+            model = thread.model
+            if model and id(module) not in model.inside and model.is_stranger(module):
+                return functools.partial(model.first_call, module)
+            for interceptor in reversed(interceptors):
+                if interceptor.is_listening() and UNHEARD not in module.__dict__:
+                    return functools.partial(interceptor.call, module)
+            if thread.mode is not None:
+                return functools.partial(thread.mode.call_module, module)
+        return module.__dict__.get(_COMPILED_CALL)
+
+    def __set__(self, module: Any, value: Any) -> None:
+        module.__dict__[_COMPILED_CALL] = value
+
+
+thread, _call_hook = _Thread(), _CallHook()
+interceptors: list[Any] = []  # Of all threads, since a GPU's backward pass has one of its own.
+_listeners: list[object] = []
+_listeners_lock = threading.Lock()
+
+
+def listen_to_calls(listener: object) -> None:
+    with _listeners_lock:
+        _listeners.append(listener)
+        setattr(nn.Module, _COMPILED_CALL, _call_hook)
+
+
+def stop_listening(listener: object) -> None:
+    """Once nobody listens, `nn.Module` is as torch made it."""
+    with _listeners_lock:
+        _listeners.remove(listener)
+        if not _listeners:
+            setattr(nn.Module, _COMPILED_CALL, None)
+
+
+def call_as_usual(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return (module.__dict__.get(_COMPILED_CALL) or module._call_impl)(*args, **kwargs)
+
+
+# The compiler.
+
+
+def compiled_part(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile(module)` or `module.compile()` was given, if either was."""
+    return module if module.__dict__.get(_COMPILED_CALL) else module._modules.get("_orig_mod")
+
+
+def hide_from_compiler(function: Any, with_callees: bool = True) -> None:
+    """Keeps torch.compile from taking `function` for the user's code, without a graph break."""
+    action = eval_frame._FrameAction
+    callees = action.SKIP if with_callees else action.DEFAULT
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, callees)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+hide_from_compiler(_CallHook.__get__)
+hide_from_compiler(call_as_usual, with_callees=False)
+
+
+def uncompiled() -> Context:
+    """Keeps the odd shapes of probes and checks from being compiled."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else NOTHING
+
+
+def graphs_compiled() -> int:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils.counters["stats"]["unique_graphs"] if utils else 0
+
+
+def replays_cuda_graphs(device: torch.device) -> bool:
+    """Whether torch.compile has CUDA graphs there. Each run overwrites the last's results."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or device.type != "cuda":
+        return False
+    # Not `get_manager`, which in some versions raises in a thread that has compiled nothing.
+    container = getattr(trees.local, "tree_manager_containers", {}).get(device.index)
+    return container is not None and container.tree_manager is not None
+
+
+# Switches.
+
+
+@contextlib.contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    # Put back module by module, since `model.train()` would thaw a frozen BatchNorm.
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def with_gradients() -> Context:
+    """Undoes a caller's `no_grad` or `inference_mode`."""
+    return NOTHING if torch.is_grad_enabled() else torch.inference_mode(False)
+
+
+def autocast_as_now(device: torch.device) -> Callable[[], Context]:
+    kind = device.type
+    state = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return functools.partial(torch.autocast, *state, cache_enabled=False)

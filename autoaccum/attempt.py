@@ -1,0 +1,236 @@
+"""One attempt at some batches: its plan, and what a pass over its micro-batches works with."""
+
+import contextlib
+import enum
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from autoaccum import _torch
+from autoaccum.batch.layout import Rows
+from autoaccum.batch.merge import Outputs
+from autoaccum.batch.split import Batch, MicroBatch, count_rows, prefetched
+from autoaccum.batch.text import Padding
+from autoaccum.distributed.strategy import Strategy
+from autoaccum.facts import Facts, Lesson
+from autoaccum.grads import GradStash, Placement
+from autoaccum.loss.means import Number
+from autoaccum.memory.oom import outlasting_oom
+from autoaccum.memory.planner import Planner, Split
+from autoaccum.memory.tracker import bytes_of
+from autoaccum.model import TrackedModel
+from autoaccum.snapshot import Snapshot
+
+MOST_COMPILATIONS = 4  # For trimmed widths. With the plain cut's, that stays under torch's eight.
+
+
+class Mode(enum.Enum):
+    """How the micro-batches add up to the step."""
+
+    UNSPLIT = enum.auto()  # There is only one in the whole step, or there is no loss.
+    ONE_PASS = enum.auto()  # The loss is a function of sums, which are added up on the way.
+    SUMS_FIRST = enum.auto()  # The same, after a forward pass that only takes the sums.
+    WHOLE_BATCH = enum.auto()  # The loss runs once, and its module calls are cut.
+    TWO_STAGE = enum.auto()  # The same, cut where the user says.
+    APPROXIMATE = enum.auto()  # The whole batch is needed and does not fit. Each part is a mean.
+
+
+class Cut(NamedTuple):
+    """How one batch is cut."""
+
+    batch: Batch
+    split: Split
+    rows: Sequence[Rows]  # The samples of each micro-batch.
+    padding: Padding | None = None  # If each is trimmed.
+    prefetch: bool = False
+
+
+class Plan(NamedTuple):
+    mode: Mode
+    cuts: list[Cut]  # A rank without a batch has none.
+    saving: int = 0
+    idle: int = 0  # Further micro-batches of weight 0, which keep step with the other ranks.
+    whole: Any = None  # In whole-batch mode, the `WholeBatch`.
+
+
+class Result(NamedTuple):
+    """What an attempt has found, on all ranks together. Gradients and extra outputs lie apart."""
+
+    samples: int = 0
+    values: Mapping[str, Tensor] = {}  # The loss and the named losses.
+    has_gradient: bool = True
+    outputs: Any = None  # Of the whole batch, in place of the micro-batches'.
+    carried: Any = None  # What a stream keeps for its next batch.
+
+
+class Pass(Protocol):
+    """A kind of work."""
+
+    outputs_of: Any  # Runs a call of the loss and gives its outputs. None if it cannot be trimmed.
+
+    def run(self, attempt: "Attempt") -> Result | Lesson: ...
+
+    def probe(self, micro_batch: MicroBatch, facts: Facts) -> None:
+        """Uses the memory that one micro-batch of `run` would."""
+
+
+class Attempt:
+    def __init__(
+        self,
+        plan: Plan,
+        facts: Facts,
+        model: TrackedModel,
+        strategy: Strategy,
+        start: Snapshot,
+        outputs: Outputs,
+        before_each: Callable[[], None] | None,
+    ) -> None:
+        self.plan, self.facts, self.model, self.strategy = plan, facts, model, strategy
+        self.start, self.outputs, self._before_each = start, outputs, before_each
+        self.cut: Cut | None = None  # The one that is running.
+        self.left = 0  # The micro-batches that follow the one that is running.
+        self.compilations = facts.compilations  # That trimmed widths have caused.
+
+    def micro_batches(self, duplicate: bool = False) -> Iterator[MicroBatch]:
+        """Brings them to the device one at a time. Duplicates are safe from changes in place."""
+        model, cuts = self.model, self.plan.cuts
+        self.left, model.in_loss = self.plan.idle, True
+        for cut in cuts:
+            self.left += len(cut.rows)
+        for cut in cuts:
+            self.cut, batch, padding = cut, cut.batch, cut.padding
+            model.has_graphs |= batch.has_graphs
+            is_early = cut.prefetch and not duplicate
+            early = prefetched(batch, cut.rows, model.device) if is_early else None
+            for rows in cut.rows:
+                if self._before_each:
+                    self._before_each()
+                self.left, model.running = self.left - 1, count_rows(rows)
+                trim, graphs = padding and padding.trim(rows), padding and _torch.graphs_compiled()
+                data = (
+                    next(early) if early else batch.on_device(rows, model.device, duplicate, trim)
+                )
+                micro_batch = MicroBatch(data, model.running, batch, rows)
+                del data
+                yield micro_batch
+                micro_batch.data = None  # Or the caller's loop would hold it beside the next.
+                self.compilations += bool(padding) and graphs != _torch.graphs_compiled()
+            if self.outputs:
+                self.outputs.end_batch(batch, cut.rows)
+        if self.plan.idle:
+            before = model.snapshot()
+            for _ in range(self.plan.idle):
+                self.left -= 1
+                micro_batch = model.copy_of(cuts[-1].batch, (cuts[-1].rows or [None])[-1])
+                micro_batch.real = False
+                yield micro_batch
+            before.restore()
+
+
+class Backward:
+    """Runs training's backward passes, and arranges the memory for their gradients."""
+
+    def __init__(
+        self, model: TrackedModel, strategy: Strategy, planner: Planner, scaler: Any
+    ) -> None:
+        self._model, self._strategy, self._planner, self._scaler = model, strategy, planner, scaler
+        self.placement = Placement(planner.budget, strategy.size)
+        self.grads = GradStash(())
+        self._dense: list[int] = []  # The ids of the parameters that last had a dense gradient.
+        self._explored: set[int] = set()
+        self._is_stream = self._is_split = self._is_short = self._can_go_finer = False
+
+    def begin(self, is_stream: bool) -> None:
+        model, scaler, self._is_stream = self._model, self._scaler, is_stream
+        self.placement.ran_out = False
+        if self._strategy.size > 1 or self._strategy.lockstep is not self._strategy:
+            self._strategy.protect_gradients()
+            if scaler is not None:  # It makes its scale on first use, and a rank may get no data.
+                outlasting_oom(lambda: scaler.scale(torch.zeros((), device=model.device)))
+        self.grads = GradStash(model.parameters, self.placement)
+
+    def reserve(self, device: torch.device) -> int:
+        """Bytes that will soon be needed beside the micro-batches."""
+        reserve = self._planner.budget.for_optimizers(device)
+        if self._is_stream and not self.grads.held:
+            reserve += bytes_of(
+                leaf for leaf in self.grads.leaves.values() if leaf.device == device
+            )
+        return reserve
+
+    def begin_probe(self) -> None:
+        self._is_split = False
+
+    def begin_attempt(self, plan: Plan, rise: float | None) -> None:
+        """`rise` is how far its micro-batches are expected to raise the memory in use."""
+        planner, placement = self._planner, self.placement
+        self._explored, placement.rise, placement.took_device = set(), rise, False
+        self._is_split = plan.mode is not Mode.UNSPLIT
+        self._is_short = planner.is_short_of_memory or placement.ran_out
+        # The finest split is run just as a plain loop would run it.
+        self._can_go_finer = is_cut = False
+        for cut in plan.cuts:
+            self._can_go_finer |= not cut.batch.refusal and len(cut.rows) < cut.batch.units
+            is_cut |= len(cut.rows) > 1
+        if self.grads.held:
+            self.grads.fold_held()
+        if self._is_short:
+            planner.budget.memory.prevent_fragmentation()
+            if is_cut and self._can_go_finer:
+                self.grads.place(self._dense)
+
+    def adopt_leaves(self, roots: list[Tensor], graph_size: int | None = None) -> None:
+        """Takes in leaves outside the model, such as a criterion's. Walking a graph takes time, so
+        within one attempt its size stands for it."""
+        if graph_size is None or graph_size not in self._explored:
+            self._explored.add(graph_size or 0)
+            self.grads.adopt(_torch.leaves_of(roots))
+
+    def run(self, seeds: list[tuple[Tensor, Number]], more_follow: bool = False) -> None:
+        """Adds the gradient of each root, times its number."""
+        scaler, roots, grads = self._scaler, [], []
+        for root, value in seeds:
+            seed = _torch.seed_for(root, value)
+            roots.append(root)
+            grads.append(seed if scaler is None else scaler.scale(seed))
+        if not roots:
+            return
+        if not (self._is_split or self._planner.gauge.passes_to_sample):
+            _torch.backward(roots, grads)
+            return
+        extra = self._strategy.extra_roots() if self._strategy.is_sharded else []
+        with self.around(roots, more_follow):
+            _torch.backward(roots + extra, grads + list(map(torch.zeros_like, extra)))
+
+    @contextlib.contextmanager
+    def around(self, roots: list[Tensor], more_follow: bool = True) -> Iterator[None]:
+        """Surrounds every backward pass."""
+        gauge = self._planner.gauge
+        if gauge.passes_to_sample:
+            gauge.passes_to_sample -= 1
+            for node in _torch.nodes_of(roots):
+                if node.next_functions:  # A leaf's node may outlive the pass.
+                    node.register_hook(gauge.sample)
+        is_overwritten = self._is_split and _torch.replays_cuda_graphs(self._model.device)
+        with self.grads.copying_new() if is_overwritten else _torch.NOTHING:
+            yield
+        self.grads.count_pass(more_follow)
+
+    def end_attempt(self) -> None:
+        planner = self._planner
+        self.grads.complete()
+        if self._is_short:
+            self.note_gradients()
+        if planner.retries and not self.grads.held:
+            if self._is_short and not planner.learned.batches:
+                planner.budget.memory.empty_cache()  # Or the optimizer's state would settle in it.
+            if self._can_go_finer and planner.budget.optimizers:
+                planner.budget.require_room_for_update(always=self._is_short)
+
+    def note_gradients(self) -> None:
+        """Remembers which can be placed in advance: none that is sparse or a shard."""
+        grads = ((id(parameter), parameter.grad) for parameter in self._model.parameters)
+        dense = [key for key, g in grads if type(g) is Tensor and g.layout is torch.strided]
+        self._dense = dense or self._dense

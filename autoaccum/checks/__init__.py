@@ -1,1 +1,0 @@
-"""Decides how a loss is weighted, by comparing gradients."""

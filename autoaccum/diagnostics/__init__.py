@@ -1,1 +1,0 @@
-"""Questions about a model that are answered without training it."""

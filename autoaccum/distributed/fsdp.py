@@ -1,0 +1,151 @@
+"""FSDP2 communicates inside forward and backward, so the ranks vote before each collective."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
+from torch.distributed.tensor import DTensor
+
+from autoaccum.batch.containers import on_host
+from autoaccum.batch.split import Batch
+from autoaccum.distributed.strategy import (
+    Distributed,
+    Strategy,
+    require_all_ranks,
+    require_shared,
+)
+
+
+class _Voted:
+    """A collective that starts only if every rank has reached it."""
+
+    def __init__(self, collective: Any, strategy: Strategy, place: int) -> None:
+        self.collective, self._strategy, self.place = collective, strategy, place
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.collective, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._strategy.memory.leave_room()
+        self._strategy.vote(place=self.place)
+        return self.collective(*args, **kwargs)
+
+
+class Sharded(Distributed):
+    is_sharded = True
+
+    def __init__(self, model: nn.Module) -> None:
+        if not hasattr(FSDPModule, "reset_iter_state"):
+            raise ValueError(
+                f"Retrying under FSDP2 needs `FSDPModule.reset_iter_state`, which torch "
+                f"{torch.__version__} lacks. Upgrade to torch 2.14, or use DDP."
+            )
+        if not isinstance(model, FSDPModule):
+            raise ValueError(
+                "The outermost module is not sharded. Call `fully_shard(model)` last, and compile "
+                "with `model.compile()`."
+            )
+        self._root: Any = model
+        states: list[Any] = [
+            m._get_fsdp_state() for m in model.modules() if isinstance(m, FSDPModule)
+        ]
+        self._groups = list(dict.fromkeys(g for state in states for g in state._fsdp_param_groups))
+        for group in self._groups:
+            _require_plain_sharding(group)
+        self.reset()
+        shards = [p.sharded_param for group in self._groups for p in group.fsdp_params]
+        require_shared(list(model.parameters()), shards)
+        super().__init__(model, self._groups[0].mesh_info.shard_process_group)
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        self.refuse_synced_layers()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.reset)  # A forward pass alone leaves the root unsharded.
+            for index, group in enumerate(self._groups):
+                _require_plain_sharding(group)
+                stack.enter_context(self._voting(group, index))
+            yield
+
+    def borrow(self, batches: list[Batch], read: Callable[[Any], Batch]) -> list[Batch]:
+        """Lends the ranks without data a sample, to run with a weight of zero."""
+        some_have, some_lack = self.vote(bool(batches), not batches)
+        if not (some_have and some_lack):
+            return batches
+        offer = [on_host(b.take(b.cut(1 if b.refusal else b.samples)[0])) for b in batches[:1]]
+        offers = self.gather(offer)
+        if not batches:
+            batches = [read(next(filter(None, offers))[0])]
+            batches[0].borrowed = True
+        return batches
+
+    def extra_roots(self) -> list[Tensor]:
+        """FSDP2 learns that backward has begun from a hook on the model's outputs. But if the
+        model computes the loss, a pass starts at the sums inside it, and never meets that hook."""
+        root = torch.zeros((), device=self.memory.device, requires_grad=True).clone()
+        root.register_hook(self._root._get_fsdp_state()._pre_backward)
+        return [root]
+
+    def prepare_to_save(self) -> None:
+        self.memory.leave_room(always=True)  # Shards are saved through collectives of other kinds.
+
+    def reset(self) -> None:
+        if self._root._get_fsdp_state()._is_root:  # None until the first forward pass.
+            self._root.reset_iter_state()
+        # torch leaves these behind, and would add them to the next attempt's gradients.
+        for parameter in (p for group in self._groups for p in group.fsdp_params):
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+
+    def prepare_reduction(self, leaves: list[Tensor]) -> None:
+        # Backward has reduced the shards already.
+        parameters = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
+        require_shared(
+            [p for p in parameters if p.grad is not None and not isinstance(p, DTensor)], []
+        )
+
+    @contextlib.contextmanager
+    def _voting(self, group: Any, index: int) -> Iterator[None]:
+        gather = _Voted(group._all_gather_comm, self, index + 3)
+        scatter = _Voted(group._reduce_scatter_comm, self, 0)
+
+        def post_backward(*args: Any) -> None:
+            # Ranks that took different branches would add up gradients of different parameters.
+            used = (
+                group.reduce_scatter_unused_params
+                or (hasattr(p, "_unsharded_param") and p._unsharded_param.grad is not None)
+                for p in group.fsdp_params
+            )
+            scatter.place = hash((index, *used)) // 2
+            type(group).post_backward(group, *args)
+
+        group._all_gather_comm, group._reduce_scatter_comm = gather, scatter
+        group.post_backward = post_backward
+        try:
+            yield
+        finally:
+            del group.post_backward
+            group._all_gather_comm = gather.collective
+            group._reduce_scatter_comm = scatter.collective
+
+
+def _require_plain_sharding(group: Any) -> None:
+    if group.mesh_info.replicate_mesh_dim is not None:
+        raise ValueError(
+            "HSDP (`fully_shard` on a 2-D mesh) and `replicate` have an all-reduce that a retry "
+            "would hang. Shard over a 1-D mesh, or use DistributedDataParallel."
+        )
+    require_all_ranks(group.mesh_info.mesh.size(), "fully_shard")
+    if isinstance(group.offload_policy, CPUOffloadPolicy):
+        raise ValueError(
+            "CPUOffloadPolicy hides the device whose memory must be managed. Leave it out."
+        )
+    if not group.reduce_grads or group.gradient_divide_factor is not None:
+        raise ValueError(
+            "`set_requires_gradient_sync(False)` and `set_gradient_divide_factor` would give wrong "
+            "gradients. Leave them out: micro-batches and ranks are weighted for you."
+        )

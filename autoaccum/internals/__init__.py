@@ -1,1 +1,0 @@
-"""The parts of torch's machinery that this package reaches into."""

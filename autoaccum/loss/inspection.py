@@ -1,0 +1,418 @@
+"""Finds the sums in a record, and any call by which one sample affects another.
+
+It is given the records of one sample, repeated a different number of times. The axes that differ
+between them hold the samples. No call may pool, pair, sort, scan or pick along those, except for a
+sum or a mean. This goes by structure alone, so it holds whatever the data are.
+"""
+
+import enum
+import math
+import zlib
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import nn
+
+from autoaccum.facts import Doubt, Form, Severity
+from autoaccum.loss.means import FUNCTIONS, Kind
+from autoaccum.loss.record import (
+    DECLARED,
+    INPUT,
+    LOSS,
+    MODULE,
+    NUMBER,
+    UNSEEN,
+    Node,
+    Record,
+    numbers_in,
+)
+
+# Calls that work along a dimension: its place among the arguments, and its default. None is all.
+_SCANS = {
+    **dict.fromkeys(("softmax", "log_softmax", "softmin"), (1, -1)),
+    **dict.fromkeys(("cumsum", "cumsum_", "cumprod", "cummax", "cummin", "logcumsumexp"), (1, 0)),
+    "normalize": (2, 1),
+}
+_REORDERS = {
+    **dict.fromkeys(("sort", "argsort"), (1, -1)),
+    **dict.fromkeys(("topk", "diff"), (2, -1)),
+    **dict.fromkeys(("flip", "roll"), (2, None)),
+    "flip": (1, None),
+    **dict.fromkeys(("flipud", "msort", "batch_norm"), (math.inf, 0)),
+    **dict.fromkeys(("unique", "unique_consecutive", "searchsorted", "take"), (math.inf, None)),
+}
+_PICKS = {
+    **dict.fromkeys(("gather", "index_select", "index_add", "index_add_", "index_copy"), (1, 0)),
+    **dict.fromkeys(("scatter", "scatter_", "scatter_add", "scatter_add_"), (1, 0)),
+    **dict.fromkeys(("scatter_reduce", "scatter_reduce_"), (1, 0)),
+    "take_along_dim": (2, None),
+}
+_CUTS = {
+    **dict.fromkeys(("chunk", "split", "split_with_sizes", "tensor_split"), (2, 0)),
+    **dict.fromkeys(("unbind", "narrow", "select"), (1, 0)),
+}
+_ALONG = _SCANS | _REORDERS | _PICKS | _CUTS
+_INDEXING = ("__getitem__", "__setitem__")
+# Calls that only rearrange a tensor. They may be told the number of samples.
+_SHAPING = {
+    *(
+        "view",
+        "reshape",
+        "flatten",
+        "unflatten",
+        "squeeze",
+        "unsqueeze",
+        "contiguous",
+        "to",
+        "long",
+    ),
+    *("expand", "broadcast_to", "repeat", "repeat_interleave", "tile", *_CUTS, *_INDEXING),
+}
+# Indices from these take each sample once, in its order.
+_OWN_INDICES = ("arange", "nonzero", "argwhere", "where")
+_PRODUCTS = ("matmul", "__matmul__", "mm", "einsum", "linear", "cdist", "outer", "tensordot")
+
+
+class _Role(enum.Enum):
+    ROWS = enum.auto()  # It has an axis of samples.
+    SUM = enum.auto()
+    STEP = enum.auto()  # A figure of the whole batch, made from sums.
+    SHARED = enum.auto()  # It does not depend on the samples.
+
+
+_FIGURES = (_Role.SUM, _Role.STEP)
+_declared_forms: dict[Hashable, Form] = {}
+
+
+class Inspection:
+    """`large` has `growth` times the samples of `small`, and the same key.
+
+    Where no second size can be run, `large` is None and `small` has so many `samples`. They are
+    then taken to lie along the first axis. Where they lie `end_to_end`, as packed tokens and a
+    graph's nodes do, sound code indexes along them too, so that is left to a comparison.
+    """
+
+    def __init__(
+        self,
+        small: Record,
+        large: Record | None,
+        growth: float = 1.0,
+        samples: int = 0,
+        end_to_end: bool = False,
+        is_inner: bool = False,
+    ) -> None:
+        self._small, self._growth, self._samples = small, growth, samples
+        self._end_to_end, self._is_inner, self._is_blind = end_to_end, is_inner, large is None
+        self._twins = dict(zip(small.nodes, (large or small).nodes, strict=True))
+        self._asked: dict[Node, Node] = {}  # The twins in a record that was given other answers.
+        self._axes: dict[Node, set[int]] = {}
+        self._roles: dict[Node, _Role] = {}
+        self._doubts: dict[Node, Doubt | None] = {}
+        self._walk()
+
+    def read(
+        self, ask: Callable[[list[Any]], Record | None] | None = None
+    ) -> tuple[Form, dict[str, Doubt]]:
+        """The form, and the doubts about each output, which leave the form unfit for that one.
+
+        `ask(answers)` records the small size again, with other answers for its escapes.
+        """
+        small, general = self._small, None
+        replayed = [self._is_replayed(escape.node, escape.answer) for escape in small.escapes]
+        numbers = [r and not isinstance(e.answer, bool) for e, r in zip(small.escapes, replayed)]
+        if any(numbers):
+            # As in `total / max(mask.sum().item(), 4)`. Large answers show what is made of them.
+            pairs = zip(small.answers(), numbers, strict=True)
+            other = ask and ask(
+                [2 * answer + 1009 if is_sum else answer for answer, is_sum in pairs]
+            )
+            if other and other.key == small.key:
+                self._asked = dict(zip(small.nodes, other.nodes, strict=True))
+                self._walk()
+            else:
+                general = Doubt("it branches on a figure of the batch", Severity.UNREADABLE)
+        for escape, is_replayed in zip(small.escapes, replayed, strict=True):
+            is_own = self._roles[escape.node] is _Role.SHARED and escape.function != "register_hook"
+            if not (is_replayed or is_own or isinstance(escape.answer, bool)):
+                reason = f"it takes data of the batch into Python, with `{escape.function}`"
+                general = Doubt(reason, Severity.UNREADABLE)
+        ends = [e.node for e, is_on in zip(small.escapes, replayed, strict=True) if is_on]
+        form = self._form([*small.outputs.values(), *ends], replayed, any(numbers))
+        found = {name: self._doubts[node] for name, node in small.outputs.items()}
+        found[LOSS] = _worst([found[LOSS], general, self._blind_doubt(form)])
+        return form, {name: doubt for name, doubt in found.items() if doubt}
+
+    def _is_replayed(self, node: Node, answer: Any) -> bool:
+        is_scalar = isinstance(answer, int | float) and node.shape.numel() == 1
+        return is_scalar and self._roles[node] in _FIGURES and not self._doubts[node]
+
+    # Each node's role, and the first call on its way that couples samples.
+
+    def _walk(self) -> None:
+        for node in self._small.nodes:
+            self._axes[node] = self._guess_axes(node) if self._is_blind else self._find_axes(node)
+            role, own = self._judge(node)
+            inherited = [self._doubts[parent] for parent in self._carriers(node)]
+            self._roles[node], self._doubts[node] = role, _worst([*inherited, own])
+
+    def _find_axes(self, node: Node) -> set[int]:
+        sizes = enumerate(zip(node.shape, self._twins[node].shape, strict=False))
+        # A selection from this sample may be empty at both sizes.
+        return {axis for axis, (few, many) in sizes if few != many or not few}
+
+    def _guess_axes(self, node: Node) -> set[int]:
+        rows = [parent for parent in node.parents if self._axes[parent]]
+        if not node.shape or node.name == DECLARED:
+            has_rows = False
+        elif node.name in (INPUT, MODULE, UNSEEN):
+            has_rows = not isinstance(node.value, nn.Parameter)
+        elif node.reduced and rows:
+            has_rows = node.shape[0] == rows[0].shape[0]
+        else:
+            has_rows = bool(rows) or (not node.parents and node.shape[0] == self._samples)
+        return {0} if has_rows else set()
+
+    def _carriers(self, node: Node) -> list[Node]:
+        """The parents whose doubts a node takes over."""
+        if self._is_inner and node.name == "__getitem__":
+            return node.parents[:1]  # Experts are looked up by which of them the batch uses.
+        return node.parents[:2] if self._is_inner and "grouped_mm" in node.name else node.parents
+
+    def _judge(self, node: Node) -> tuple[_Role, Doubt | None]:
+        name, roles = node.name, {self._roles[parent] for parent in node.parents}
+        has_rows, has_figures = _Role.ROWS in roles, not roles.isdisjoint(_FIGURES)
+        if name == DECLARED:
+            return _Role.SUM, None
+        if self._is_inner:
+            if self._axes[node]:
+                return _Role.ROWS, self._pairs(node) or (
+                    self._along(node) if name in _SCANS else None
+                )
+            pools = Doubt(f"`{name}` inside a module pools the samples") if has_rows else None
+            return _Role.SHARED, pools
+        if self._axes[node] or (node.reduced and has_rows):
+            role = _Role.ROWS if self._axes[node] else _Role.SUM
+            is_told_size = node.parents and name not in _SHAPING and self._varies(node, deep=False)
+            if has_figures or is_told_size:
+                return role, Doubt(f"`{name}` applies a figure of the whole batch to its samples")
+            return role, _worst([self._pairs(node), self._along(node), self._inside(node)])
+        if name == UNSEEN:
+            return _Role.STEP, Doubt(f"it passes through {UNSEEN}", Severity.FUSED)
+        if has_rows and name != MODULE:
+            along = self._along(node)
+            if along and along.severity is Severity.CUTS:  # Such as `x[0]`, or `for row in x`.
+                return _Role.STEP, Doubt(along.reason, Severity.UNREADABLE)
+            return _Role.STEP, Doubt(f"`{name}` reduces the samples, and is no sum or mean")
+        if not (has_figures or name == NUMBER or self._varies(node, deep=True)):
+            return _Role.SHARED, self._inside(node)
+        is_repeatable = node.func and all(
+            self._roles[parent] is not _Role.SHARED or parent.value is not None
+            for parent in node.parents
+        )
+        if not is_repeatable:
+            return _Role.STEP, Doubt(f"its sums pass through {name}", Severity.UNREADABLE)
+        if any(math.isnan(power or 0) for power in self._powers(node)):
+            return _Role.STEP, Doubt(f"`{name}` is given a number that is no constant or count")
+        return _Role.STEP, None
+
+    def _varies(self, node: Node, deep: bool) -> bool:
+        """Whether its Python numbers follow the number of samples, or an escape."""
+
+        def numbers(own: Node) -> list[Any]:
+            given = [*own.args, *own.kwargs.values()]
+            return list(numbers_in([x for x in given if deep or not isinstance(x, list | tuple)]))
+
+        twins = self._twins[node], self._asked.get(node, node)
+        return any(repr(numbers(twin)) != repr(numbers(node)) for twin in twins)
+
+    def _pairs(self, node: Node) -> Doubt | None:
+        if self._is_blind:
+            rows = [parent for parent in node.parents if self._axes[parent]]
+            is_broadcast = not node.reduced and node.name in ("add", "sub", "mul", "eq", "gt", "lt")
+            is_uneven = len({len(parent.shape) for parent in rows}) > 1
+            pairs = len(rows) > 1 and (node.name in _PRODUCTS or (is_broadcast and is_uneven))
+            pairs = pairs and not self._end_to_end
+        else:
+            counts = [
+                sum(own.shape[a] > 0 for a in self._axes[own]) for own in (node, *node.parents)
+            ]
+            pairs = counts[0] > max([1, *counts[1:]])
+        return Doubt(f"`{node.name}` compares the samples with each other") if pairs else None
+
+    def _along(self, node: Node) -> Doubt | None:
+        name = node.name
+        if not (name in _ALONG or name in _INDEXING) or not node.args:
+            return None
+        source = node.args[0]
+        if not isinstance(source, Node) or not self._axes[source]:
+            return None
+        if name in _INDEXING:
+            moves = self._moves_by_index(source, node.args[1])
+            picks, cuts = "pick" in moves, "cut" in moves
+        elif _dimensions(node, len(source.shape)).isdisjoint(self._axes[source]):
+            return None
+        else:
+            picks, cuts = name in _PICKS, name in _CUTS
+            if not (picks or cuts):
+                return Doubt(f"`{name}` runs along the samples")
+        if not (picks or cuts):
+            return None
+        severity = Severity.COUPLES if picks and not self._end_to_end else Severity.CUTS
+        return Doubt(f"`{name}` takes samples by their places in the batch", severity)
+
+    def _moves_by_index(self, source: Node, index: Any) -> set[str]:
+        """What `source[index]` does along the samples: "pick" by a table, or "cut" by position."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        spans = [len(item.shape) if _is_mask(item) else int(item is not None) for item in items]
+        moves, axis = set(), 0
+        for item, span in zip(items, spans, strict=True):
+            if item is ...:
+                span = len(source.shape) - (sum(spans) - 1)
+            elif span and not _is_mask(item) and axis in self._axes[source]:
+                if isinstance(item, Node):
+                    moves |= set() if _is_own_index(item) else {"pick"}
+                elif isinstance(item, slice | int):
+                    moves |= set() if item == slice(None) else {"cut"}
+                elif list(item) != list(range(source.shape[axis])):
+                    moves.add("pick")
+            axis += span
+        return moves
+
+    def _inside(self, node: Node) -> Doubt | None:
+        """Inside a module only pools, pairs and scans count, since sound layers sort and pick."""
+        small, large = node.inner, self._twins[node].inner
+        if self._is_blind or self._end_to_end or not (small and large) or small.key != large.key:
+            return None
+        inner = Inspection(small, large, is_inner=True)
+        return inner._doubts[small.outputs[str(node.output)]]
+
+    # The tape.
+
+    def _powers(self, node: Node) -> list[Any]:
+        """How each Python number in a step adds up, as in `Form.powers`. NaN if it does not."""
+        few, many, asked = (
+            list(numbers_in([own.args, own.kwargs]))
+            for own in (node, self._twins[node], self._asked.get(node, node))
+        )
+        if not len(few) == len(many) == len(asked):
+            return [math.nan] * len(few)
+        if self._is_blind and node.func and FUNCTIONS[node.func].kind is Kind.DIVISION:
+            many = [2 * number if number == self._samples else number for number in few]
+        growth = 2 if self._is_blind else self._growth
+        powers: list[Any] = []
+        for own, larger, other in zip(few, many, asked, strict=True):
+            fitting = (
+                p for p in (0, 1, -1) if math.isclose(own * growth**p, larger, rel_tol=1e-12)
+            )
+            power = next(fitting, math.nan)
+            powers.append(power if own == other else None if power == 0 else math.nan)
+        return powers
+
+    def _blind_doubt(self, form: Form) -> Doubt | None:
+        """At one size, `total / 2` and `total / (2 * len(x))` may look alike."""
+        nodes = self._small.nodes
+        has_plain_sum = any(_count_of(nodes[form.sums[index]]) is None for index in form.trained)
+        for node in (nodes[place] for place in form.steps if self._is_blind and has_plain_sum):
+            if ("mul" in node.name or "div" in node.name) and 0 in self._powers(node):
+                reason = "it scales a sum by a Python number, and only one size could be tried"
+                return Doubt(reason, Severity.UNREADABLE)
+        return None
+
+    def _form(self, ends: list[Node], replayed: list[bool], asks: bool) -> Form:
+        small, roles = self._small, self._roles
+        on_tape = self._ancestors(ends, lambda node: True)
+        trained = self._ancestors([small.outputs[LOSS]], lambda node: node.has_grad)
+        tape = [node for node in small.nodes if node in on_tape]
+        sums, shared, steps = (
+            [node for node in tape if roles[node] is role]
+            for role in (_Role.SUM, _Role.SHARED, _Role.STEP)
+        )
+        places = {node: place for place, node in enumerate(small.nodes)}
+        slots = {node: slot for slot, node in enumerate([*sums, *shared, *steps])}
+        powers = tuple(power for node in steps for power in self._powers(node))
+        gist = (
+            [(_count_of(node) is None, node in trained) for node in sums],
+            [node in trained for node in shared],
+            [(node.name, node.output, [slots.get(p) for p in node.parents]) for node in steps],
+            [(name, slots.get(node)) for name, node in small.outputs.items()],
+            *(powers, replayed),
+        )
+        return Form(
+            sums=tuple(places[node] for node in sums),
+            shared=tuple(places[node] for node in shared),
+            steps=tuple(places[node] for node in steps),
+            powers=powers,
+            trained=tuple(index for index, node in enumerate(sums) if node in trained),
+            trained_shared=tuple(index for index, node in enumerate(shared) if node in trained),
+            replayed=tuple(replayed),
+            asks=asks,
+            signature=zlib.crc32(repr(gist).encode()),
+        )
+
+    def _ancestors(self, ends: list[Node], counts: Callable[[Node], bool]) -> set[Node]:
+        """Back through the tape, as far as its sums and shared tensors."""
+        found = set(filter(counts, ends))
+        for node in reversed(self._small.nodes):
+            if node in found and self._roles[node] is _Role.STEP:
+                found.update(filter(counts, node.parents))
+        return found
+
+
+def is_declared(record: Record, name: str | None = None) -> bool:
+    """Whether an output, or else each, is made of declared terms, which need no inspection."""
+    nodes = record.nodes[:] if name is None else [record.outputs[name]]
+    for node in nodes:
+        if node.name == "add" and node.ref is None:  # We have added up the terms ourselves.
+            nodes += node.parents
+        elif node.name != DECLARED:
+            return False
+    return True
+
+
+def declared_form(record: Record) -> Form | None:
+    """The form of a record that needs no inspection."""
+    if record.key not in _declared_forms:
+        if not is_declared(record):
+            return None
+        _declared_forms[record.key] = Inspection(record, record).read()[0]
+    return _declared_forms[record.key]
+
+
+def pairs_by_position(record: Record, samples: int) -> bool:
+    """Whether the loss takes the batch apart as `chosen, rejected = scores.chunk(2)` does."""
+    for node in record.nodes:
+        if node.name in ("chunk", "__getitem__") and node.parents[0].shape[:1] == (samples,):
+            index = node.args[1] if node.name == "__getitem__" else slice(None)
+            first = index[0] if isinstance(index, tuple) and index else index
+            is_slice = isinstance(first, slice) and node.shape[0] != samples
+            if is_slice and (node.name != "chunk" or 0 in _dimensions(node, 1 << 16)):
+                return True
+    return False
+
+
+def _count_of(node: Node) -> Any:
+    return node.reduced and node.reduced.count
+
+
+def _worst(doubts: list[Doubt | None]) -> Doubt | None:
+    """The first of the most severe."""
+    return max(filter(None, doubts), key=lambda doubt: doubt.severity, default=None)
+
+
+def _dimensions(node: Node, ndim: int) -> set[int]:
+    place, default = _ALONG[node.name]
+    given = node.args[int(place) :] if place < len(node.args) else [default]
+    along = node.kwargs.get(
+        "dim", node.kwargs.get("dims", given if node.name == "flip" else given[0])
+    )
+    return {dim % ndim for dim in numbers_in(along)} or set(range(ndim))
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Node) and str(item.dtype) == "torch.bool"
+
+
+def _is_own_index(node: Node) -> bool:
+    while node.name in _SHAPING and node.parents:
+        node = node.parents[0]
+    return node.name in _OWN_INDICES and len(node.parents) < 2

@@ -1,0 +1,347 @@
+"""Records the torch calls that a loss makes on one micro-batch.
+
+The record is cheap, since it is taken in every micro-batch. It holds no activations, and does not
+know where the samples lie. `inspection.py` finds that out, once for each kind of record.
+"""
+
+import sys
+import weakref
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from autoaccum import _torch
+from autoaccum.batch.containers import tensors_in
+from autoaccum.loss.means import (
+    FUNCTIONS,
+    EmptyMeans,
+    Kind,
+    Number,
+    OpaqueModules,
+    Reduced,
+    guarded_call,
+)
+
+LOSS = "<loss>"  # The output that is trained, beside the named losses.
+
+# The names of nodes that are no torch calls.
+INPUT = "an input"  # A field of the batch, a parameter, or any other tensor from outside.
+MODULE = "a module"
+UNSEEN = "a compiled or custom function"
+DECLARED = "a declared term"
+NUMBER = "a Python number"
+
+_SMALL = 4096  # Elements. Larger results are not held, since they may be activations.
+_SELECTIONS = {"masked_select", "nonzero", "argwhere", "unique", "unique_consecutive"}
+_NUMBERS = (int, float, np.integer, np.floating)
+
+
+class Node:
+    """One tensor that the loss has made or used. In `args`, nodes stand for tensors."""
+
+    func: Any = None
+    args: Any = ()
+    kwargs: Mapping[str, Any] = {}
+    output = -1  # Which of the call's results it is, if there are several.
+    site: Hashable = None  # Where the call is made, if it has Python numbers among its arguments.
+    value: Any = None  # The tensor itself, if it is small or a sum.
+    reduced: Reduced | None = None
+    is_total = False  # Whether `value` has yet to be divided by its count, as in `Loss`.
+    is_selection = False  # Whether its shape depends on the data, as that of `x[mask]` does.
+    inner: "Record | None" = None  # The calls inside a module, if they were recorded.
+    place = 0  # In the record.
+    ref: Any = None
+
+    def __init__(self, name: str, parents: list["Node"], tensor: Tensor) -> None:
+        self.name, self.parents = name, parents
+        self.shape, self.dtype, self.has_grad = tensor.shape, tensor.dtype, tensor.requires_grad
+
+
+class Escape(NamedTuple):
+    """A value that the loss has taken into Python, as with `.item()` or an `if`."""
+
+    node: Node
+    function: str
+    answer: Any
+    nodes_before: int
+
+
+class Record(NamedTuple):
+    """The calls that the outputs depend on, in order. Records with one `key` have one form."""
+
+    nodes: list[Node]
+    outputs: dict[str, Node]
+    escapes: list[Escape]  # Those that came before the loss existed, and so may have shaped it.
+    key: Hashable
+
+    def answers(self) -> list[Any]:
+        return [escape.answer for escape in self.escapes]
+
+
+def numbers_in(value: Any) -> Iterator[Any]:
+    """The Python numbers among a call's arguments."""
+    if isinstance(value, _NUMBERS):
+        if not isinstance(value, bool):
+            yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from numbers_in(item)
+    elif isinstance(value, Mapping):
+        yield from numbers_in(list(value.values()))
+
+
+class Recorder(EmptyMeans):
+    """`answers` are given to the loss's escapes, in order, in place of its tensors' own values.
+    That sends other samples down the same branches. If it is `deep`, each opaque module gets a
+    record of its own."""
+
+    def __init__(self, opaque: OpaqueModules, answers: Any = (), deep: bool = False) -> None:
+        self._opaque, self._answers, self.enters_compiled = opaque, answers, deep
+        self.nodes: list[Node] = []
+        self.escapes: list[Escape] = []
+        self._by_id: dict[int, Node] = {}
+        self._held: list[Node] = []
+        self._answered = 0
+        self._has_numbers = self._has_zero = False  # Among the arguments of the latest call.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_compiling():
+            return func(*args, **kwargs)
+        name, kind, writes = FUNCTIONS[func]
+        if kind is Kind.QUERY:
+            return func(*args, **kwargs)
+        if kind is Kind.SIZE or kind is Kind.ESCAPE or name == "register_hook":
+            return self._escape(func, name, kind, args, kwargs)
+        parents: list[Node] = []
+        self._has_numbers = self._has_zero = False
+        template = self._template(_without_likeness(name, args), parents)
+        keywords = dict(zip(kwargs, self._template(kwargs.values(), parents), strict=True))
+        if writes and args:
+            self._protect(args[0])
+        result, reduced = guarded_call(func, args, kwargs)
+        made = args[0] if name == "__setitem__" else result
+        if name == "linear_cross_entropy" and not result.ndim:
+            name = UNSEEN  # It is fused, and hides its count.
+        is_selection = _selects(name, args) or any(parent.is_selection for parent in parents)
+        site = (_call_site(), self._has_zero) if self._has_numbers else None
+        for output, tensor in _results(made):
+            node = self._add(name, parents, tensor, holds=reduced is not None)
+            node.func, node.args, node.kwargs, node.output = func, template, keywords, output
+            node.site, node.reduced, node.is_selection = site, reduced, is_selection
+            if writes and (base := tensor._base) is not None and (whole := self._known(base)):
+                self._add("a write to a view", [whole, node], base)
+        return result
+
+    def _call_opaque(self, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        inner = None
+        if self.enters_compiled:
+            with _InnerRecorder(self._opaque) as recorder:
+                outputs = super()._call_opaque(kind, module, args, kwargs)
+            with _torch.without_modes():
+                ends = [recorder.node_of(tensor) for tensor in tensors_in(outputs)]
+            inner = recorder.record({str(place): end for place, end in enumerate(ends)}, [])
+            recorder.release()
+        else:
+            outputs = super()._call_opaque(kind, module, args, kwargs)
+        self._add_module(args, kwargs, outputs, inner)
+        return outputs
+
+    def _add_module(self, args: Any, kwargs: Any, outputs: Any, inner: Record | None) -> None:
+        parents = list(filter(None, map(self._known, tensors_in([args, kwargs]))))
+        is_selection = any(parent.is_selection for parent in parents)
+        for output, tensor in enumerate(tensors_in(outputs)):
+            is_loss = not tensor.ndim and tensor.is_floating_point()
+            node = self._add(UNSEEN if is_loss else MODULE, parents, tensor)
+            node.output, node.is_selection, node.inner = output, is_selection, inner
+
+    # After the loss has returned.
+
+    def node_of(self, tensor: Tensor) -> Node:
+        node = self._known(tensor)
+        if node is None:
+            # Fields of a batch may be one tensor in one call and two in the next, so each use of
+            # an input is a node of its own.
+            node = Node(INPUT if tensor.grad_fn is None else UNSEEN, [], tensor)
+            return self._append(node, tensor, holds=isinstance(tensor, nn.Parameter))
+        if tensor.requires_grad and not node.has_grad:
+            # Only the forward of a custom Function is seen, and that runs without gradients.
+            return self._add(UNSEEN, [node], tensor)
+        return node
+
+    def declare(self, value: Tensor, count: Number | None, is_total: bool, elements: int) -> Node:
+        """A node for a term that is known, or taken, to be a mean with this count or a sum."""
+        node = Node(DECLARED, [], value)
+        node.reduced, node.is_total = Reduced(elements, count), is_total
+        return self._append(node, value, holds=True)
+
+    def add_up(self, nodes: list[Node]) -> Node:
+        total = nodes[0]
+        for other in nodes[1:]:
+            parents, total = [total, other], Node("add", [], torch.empty((), device="meta"))
+            total.func, total.args, total.parents = torch.add, parents, parents
+            total.has_grad = any(parent.has_grad for parent in parents)
+            self.nodes.append(total)
+        return total
+
+    def number(self, value: Any) -> Node:
+        """A node for a Python number that the loss has returned under a name."""
+        for escape in self.escapes:
+            if escape.answer is value:
+                return escape.node
+        # After an escape, it may have been computed from the batch's values in any way.
+        node = Node(UNSEEN if self.escapes else NUMBER, [], torch.empty((), device="meta"))
+        node.func, node.args = _as_tensor, [value]
+        self.nodes.append(node)
+        return node
+
+    def record(self, outputs: dict[str, Node], trained: list[Node]) -> Record:
+        """Leaves out the calls that no output depends on, such as those for a log, and the escapes
+        that came after the `trained` terms were made."""
+        escapes = self.escapes
+        if escapes:
+            end = max((self.nodes.index(n) for n in trained if n.name != DECLARED), default=-1)
+            escapes = [escape for escape in escapes if escape.nodes_before <= end]
+        needed, nodes = {*outputs.values(), *(escape.node for escape in escapes)}, []
+        for node in reversed(self.nodes):
+            if node in needed:
+                needed.update(node.parents)
+                nodes.append(node)
+        nodes.reverse()
+        key: list[Hashable] = []
+        for place, node in enumerate(nodes):
+            node.place, is_sum = place, node.reduced and node.reduced.count is None
+            key += node.name, node.output, node.site, node.has_grad, is_sum, node.is_total
+            for parent in node.parents:
+                key.append(parent.place)
+        for name, node in outputs.items():
+            key += name, node.place
+        for escape in escapes:
+            key += escape.function, escape.node.place
+        return Record(nodes, outputs, escapes, tuple(key))
+
+    def release(self) -> None:
+        """Lets go of all tensors, and so of the graphs of those that no backward pass has freed."""
+        for node in self._held:
+            node.value = None
+        self._held = []
+
+    # While it runs.
+
+    def _escape(self, func: Any, name: str, kind: Kind, args: Any, kwargs: Any) -> Any:
+        answer = func(*args, **kwargs)
+        if name == "register_hook":
+            # Backward starts at the sums, and would pass over a hook on a scalar made from them.
+            counts = not args[0].ndim and not args[1].__module__.startswith("torch.")
+        elif kind is Kind.SIZE:
+            counts = (node := self._known(args[0])) is not None and node.is_selection
+        else:
+            counts = True
+        if counts:
+            if kind is Kind.ESCAPE and self._answered < len(self._answers):
+                given = self._answers[self._answered]
+                answer = given if type(given) is type(answer) in (bool, int, float) else answer
+            self._answered += 1
+            self.escapes.append(Escape(self.node_of(args[0]), name, answer, len(self.nodes)))
+        return answer
+
+    def _template(self, values: Any, parents: list[Node]) -> list[Any]:
+        """`values` with nodes in place of tensors. Those nodes are added to `parents`."""
+        template = []
+        for value in values:
+            if isinstance(value, Tensor):
+                parents.append(value := self.node_of(value))
+            elif type(value) is float or type(value) is int:
+                self._has_numbers = True
+                self._has_zero |= not value
+            elif type(value) is tuple or type(value) is list:
+                value = type(value)(self._template(value, parents))
+            template.append(value)
+        return template
+
+    def _known(self, tensor: Tensor) -> Node | None:
+        node = self._by_id.get(id(tensor))
+        return node if node is not None and node.ref() is tensor else None
+
+    def _add(self, name: str, parents: list[Node], tensor: Tensor, holds: bool = False) -> Node:
+        node = self._by_id[id(tensor)] = Node(name, parents, tensor)
+        return self._append(node, tensor, holds)
+
+    def _append(self, node: Node, tensor: Tensor, holds: bool) -> Node:
+        node.ref = weakref.ref(tensor)
+        self.nodes.append(node)
+        if holds or node.shape.numel() <= _SMALL:
+            node.value = tensor
+            self._held.append(node)
+        return node
+
+    def _protect(self, tensor: Any) -> None:
+        """Before `loss += other`, the nodes that hold `loss` get a copy of it."""
+        if type(tensor) is not Tensor:
+            return
+        base = tensor if tensor._base is None else tensor._base
+        for node in self._held:
+            if type(node.value) is Tensor and (node.value is base or node.value._base is base):
+                with torch.enable_grad():
+                    node.value = node.value.clone()
+
+
+class _InnerRecorder(Recorder):
+    """Records all that happens inside one opaque module, where only shapes are of interest."""
+
+    def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _torch.call_as_usual(module, args, kwargs)
+
+    def _append(self, node: Node, tensor: Tensor, holds: bool) -> Node:
+        node.ref = weakref.ref(tensor)
+        self.nodes.append(node)
+        return node
+
+
+class Like(NamedTuple):
+    """In place of an argument that gives only its type and device, as in `x.new_zeros(())`."""
+
+    dtype: torch.dtype
+    device: torch.device
+
+
+def _without_likeness(name: str, args: Any) -> Any:
+    place = 0 if name.startswith("new_") else 1 if name in ("to", "type_as") else len(args)
+    if place >= len(args) or not isinstance(like := args[place], Tensor):
+        return args
+    return [*args[:place], Like(like.dtype, like.device), *args[place + 1 :]]
+
+
+def _results(made: Any) -> list[tuple[int, Tensor]]:
+    if isinstance(made, Tensor):
+        return [(-1, made)]
+    items = enumerate(made) if isinstance(made, tuple | list) else ()
+    return [(place, item) for place, item in items if isinstance(item, Tensor)]
+
+
+def _selects(name: str, args: Any) -> bool:
+    if name != "__getitem__":
+        return name in _SELECTIONS or (name == "where" and len(args) == 1)
+    indices = args[1] if isinstance(args[1], tuple) else args[1:]
+    return any(getattr(index, "dtype", None) is torch.bool for index in indices)
+
+
+def _call_site() -> tuple[int, int]:
+    """`total / 8` and `total / len(x)` make the same call, so only their lines tell them apart."""
+    frame: Any = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch."):
+        frame = frame.f_back
+    return frame.f_code.co_firstlineno, frame.f_lineno
+
+
+def _as_tensor(number: float) -> Tensor:
+    return torch.tensor(number, dtype=torch.float64, device="cpu")
+
+
+_torch.hide_from_compiler(Recorder.__torch_function__)
+_torch.hide_from_compiler(Recorder._add_module)
+_torch.hide_from_compiler(Recorder._call_opaque, with_callees=False)

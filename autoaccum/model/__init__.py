@@ -1,1 +1,0 @@
-"""The user's model as a step runs it."""

@@ -1,1 +1,0 @@
-"""One process, DDP and FSDP2, behind one strategy object."""

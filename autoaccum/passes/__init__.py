@@ -1,1 +1,0 @@
-"""What is done with the micro-batches of one attempt."""

@@ -1,1 +1,0 @@
-"""Chooses how a batch is run, from what is known about the memory."""

@@ -1,1 +1,0 @@
-"""What an attempt changes, kept so that it can be undone."""

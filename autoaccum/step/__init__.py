@@ -1,1 +1,0 @@
-"""The retry loop, and the transaction in which it runs."""

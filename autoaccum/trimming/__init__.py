@@ -1,1 +1,0 @@
-"""Decides whether padding may be trimmed."""
