@@ -55,7 +55,8 @@ def backward(roots: list[Tensor], seeds: list[Tensor]) -> None:
 
 def nodes_of(roots: list[Tensor]) -> list[Any]:
     """Every autograd node that a backward pass from `roots` would run."""
-    nodes, seen = [], {None}
+    nodes: list[Any] = []
+    seen: set[Any] = {None}
     for root in roots:
         if root.grad_fn not in seen:
             seen.add(root.grad_fn)
@@ -259,7 +260,9 @@ def call_as_usual(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def compiled_part(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile(module)` or `module.compile()` was given, if either was."""
-    return module if module.__dict__.get(_COMPILED_CALL) else module._modules.get("_orig_mod")
+    if "_orig_mod" in module._modules:
+        return module._modules["_orig_mod"]
+    return module if module.__dict__.get(_COMPILED_CALL) else None
 
 
 def hide_from_compiler(function: Any, with_callees: bool = True) -> None:

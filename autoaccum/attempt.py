@@ -23,7 +23,7 @@ from autoaccum.memory.tracker import bytes_of
 from autoaccum.model import TrackedModel
 from autoaccum.snapshot import Snapshot
 
-MOST_COMPILATIONS = 4  # For trimmed widths. With the plain cut's, that stays under torch's eight.
+MOST_COMPILATIONS = 5  # For trimmed widths. With the plain cut's, that stays under torch's eight.
 
 
 class Mode(enum.Enum):
@@ -68,7 +68,9 @@ class Result(NamedTuple):
 class Pass(Protocol):
     """A kind of work."""
 
-    outputs_of: Any  # Runs a call of the loss and gives its outputs. None if it cannot be trimmed.
+    @property
+    def outputs_of(self) -> Any:
+        """Makes a call of the loss and gives its outputs. None if padding cannot be trimmed."""
 
     def run(self, attempt: "Attempt") -> Result | Lesson: ...
 
@@ -123,7 +125,7 @@ class Attempt:
             before = model.snapshot()
             for _ in range(self.plan.idle):
                 self.left -= 1
-                micro_batch = model.copy_of(cuts[-1].batch, (cuts[-1].rows or [None])[-1])
+                micro_batch = model.copy_of(cuts[-1].batch, next(reversed(cuts[-1].rows), None))
                 micro_batch.real = False
                 yield micro_batch
             before.restore()

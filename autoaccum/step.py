@@ -427,6 +427,7 @@ class Step:
             self.facts = self.facts._replace(changes_batch=was_changed)
         if plan.mode is not Mode.UNSPLIT:
             self._task.messages.warn(plan, self.facts, self._model, self._whole)
+        self._start.buffers.review()
         if self._model.buffer_changes.lost:
             self._model.buffer_changes.warn_of_losses()
         if self._backward:
@@ -530,7 +531,6 @@ class Step:
         """The attempt has succeeded on every rank."""
         planner, self.batches_done = self._planner, self.batches_done + 1
         self._outputs.commit()
-        self._start.buffers.review()
         peak = planner.gauge.peak(self._is_first_attempt, partial(_probed_bytes, planner, plan))
         self.peak = max(peak or 0, self.peak or 0) or None
         for cut in plan.cuts:
@@ -542,6 +542,8 @@ class Step:
                 planner.learned.note(batch, cut.split, failed[-1] if failed else None)
             if len(cut.rows) > 1 and self._backward:
                 self._task.messages.announce(planner, plan, cut, self.facts, bool(failed))
+        if plan.mode is Mode.APPROXIMATE:  # The next batch gets another try at being exact.
+            self.facts = self.facts._replace(too_large=math.inf)
         if plan.mode is Mode.WHOLE_BATCH:
             self._task.messages.announce_whole_batch(self.facts)
 

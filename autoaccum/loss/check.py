@@ -155,6 +155,11 @@ class Check:
         if (sizes := request.batch.sample_sizes()) is not None:
             smallest, largest = self._facts.sample_sizes
             changes["sample_sizes"] = min(smallest, sizes.min()), max(largest, sizes.max())
+        first, last = (list(tensors_in(run.returned.outputs)) for run in (runs[0], runs[-1]))
+        pairs = zip(first, last, strict=False)
+        sideways = {len(a) for a, b in pairs if a.shape != b.shape and a.shape[:1] == b.shape[:1]}
+        if sideways and request.batch.lengths is None:
+            changes["sideways_rows"] = frozenset(sideways)
         found = f"a mean or sum as follows: {dict(counts)}" if counts else "a function of sums"
         logger.debug("Check: the loss is %s. Errors: %s", found, verdict and dict(verdict.errors))
         return Learned(changes)
@@ -300,7 +305,7 @@ class Check:
         if verdict.status is Status.FAILED or observer.error:
             changed = min(map(str, verdict.failed), default="").replace(LOSS, "the loss")
             reason = (
-                f"a trial raised {observer.error}" if observer.error else f"it changes {changed}"
+                f"a trial raised {observer.error}" if observer.error else f"that changes {changed}"
             )
             changes: Any = {"untrimmable": self._facts.untrimmable | {kind}}
             return Learned(changes, False, f"Padding is not trimmed, because {reason}.")
@@ -445,11 +450,11 @@ class _Observer:
             if isinstance(leaf, float) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"):
                 leaf = torch.as_tensor(leaf)
             if isinstance(leaf, Tensor):
-                values[f"an output, number {index}"] = (
+                values[f"an output ({index})"] = (
                     leaf.nan_to_num() if leaf.is_floating_point() else leaf
                 )
             else:
-                values[f"an output, number {index}"] = torch.tensor(bool(np.all(leaf == before)))
+                values[f"an output ({index})"] = torch.tensor(bool(np.all(leaf == before)))
         return values
 
 

@@ -302,8 +302,8 @@ def test_samples_on_the_second_axis_are_cut_there_or_not_at_all():
     assert_matches(report, model, expected)
     model.zero_grad()
     assert_matches(Accumulator(model, loss, grad_accum=3).backward(batch), model, expected)
-    with pytest.warns(SplitWarning, match="split_batch="):
-        Accumulator(model, loss, grad_accum=3).backward_all([batch, batch])
+    with pytest.raises(ValueError, match="split_batch="):
+        Accumulator(model, loss, grad_accum=3).backward_all(iter([batch, batch]))
 
 
 def test_a_wrong_split_batch_shows_the_right_form():

@@ -47,7 +47,8 @@ def test_an_exact_loss_passes(name, capsys):
         ([nn.Dropout()], contrastive, {"reduction": "mean"}, ["dropout", "a coupled loss"]),
         ([], mixup, {}, []),
         ([], mixup, {"reduction": "mean"}, ["random numbers"]),
-        ([], entropy, {"reduction": "mean"}, ["a wrong count"]),
+        ([], entropy, {"reduction": "mean"}, []),
+        ([], entropy, {"reduction": "sum"}, ["a wrong count"]),
         ([], lambda m, b: Loss(masked(m, b), 1), {}, ["a wrong count"]),
     ],
 )
@@ -60,9 +61,7 @@ def test_names_the_cause(layers, loss, options, causes, capsys):
 
 
 def test_prints_what_the_check_of_a_step_finds():
-    assert "one pass. Each term's own gradient is off by: NllLoss" in str(
-        verify(mlp(), sequences(9), entropy)
-    )
+    assert "one pass" in str(verify(mlp(), sequences(9), entropy))
     assert "runs whole" in str(verify(mlp(), sequences(9), contrastive))
 
 

@@ -118,7 +118,7 @@ def test_a_stream_that_raises_undoes_a_module_met_in_its_second_batch():
         return toy_loss(model, counter(x) if x[0] > 10 else x)
 
     with pytest.raises(LookupError):
-        Accumulator(Toy(), loss).backward_all([numbers(1, 4), numbers(11, 14), numbers(21, 24)])
+        Accumulator(Toy(), loss).backward_all(numbers(n, n + 3) for n in (1, 11, 21))
     assert counter.seen == counter.rows == 0
 
 

@@ -140,7 +140,7 @@ def test_the_final_factor_is_not_rounded_to_half():
     nn.init.zeros_(model.weight)
     x, y = torch.randn(512, 4096).bfloat16(), torch.randint(2, (512,))
     y[:52] = -100  # The factor of 512 / 460 lies midway between two bf16 numbers.
-    Accumulator(model, grad_accum=2).backward((x, y))
+    Accumulator(model, grad_accum=8).backward((x, y))
     exact = unsplit(copy.deepcopy(model).double(), cross_entropy, (x.double(), y))[1]
     slope = gradient(model).double().cpu() @ exact.cpu() / exact.square().sum().cpu()
     assert slope.item() == pytest.approx(1, abs=1e-3)
@@ -178,12 +178,12 @@ def test_an_oom_at_any_allocation_of_the_sums_is_retried_or_cured(batches, place
 
     for name in ("fold", "unfold"):
         monkeypatch.setattr(grads.Sums, name, failing(getattr(grads.Sums, name)))
-    model, batch = problem(18 * batches)
+    model, batch = problem(20 * batches)
     for number in itertools.count():
         failure, setting = FailOnce(number), Auto(probe=False, max_microbatch_size=2)
         model.zero_grad()
         accumulator = Accumulator(model, reduction="mean", grad_accum=setting)
-        accumulator.backward_all(list(in_batches(batch, 18)))
+        accumulator.backward_all(in_batches(batch, 20) if batches > 1 else [batch])
         assert_precise(model, batch)
         if failure.left >= 0:
             break

@@ -64,32 +64,36 @@ def counting_model():
 
 
 CASES = {
-    "unsplit": ("ignored labels", 4, "backward", 1),
-    "split": ("ignored labels", 2, "backward", 1),
-    "counts first": ("different counts", 2, "backward", 1),
+    "unsplit": ("ignored labels", 4, "backward_all", 1),
+    "split": ("ignored labels", 2, "backward_all", 1),
+    "sums first": ("different counts", 2, "backward_all", 1),
+    "joined": ("masked mean", 4, "backward_all", 2),
     "stream": ("masked mean", 4, "backward_all", 2),
     "evaluation": ("ignored labels", 4, "evaluate", 2),
 }
 
 
-@pytest.mark.parametrize(("name", "most", "method", "batches"), CASES.values(), ids=CASES)
-def test_an_oom_at_any_allocation_is_retried_or_cured(name, most, method, batches):
+@pytest.mark.parametrize("kind", CASES)
+def test_an_oom_at_any_allocation_is_retried_or_cured(kind):
+    name, most, method, batches = CASES[kind]
     template, batch = counting_model(), sequences(4, length=2)
     plain(LOSSES[name])(template, on_device(batch)).backward()
     loss, earlier = plain(LOSSES[name])(template, on_device(batch)).detach(), gradient(template)
     setting = Auto(probe=False, max_microbatch_size=most)
-    learner = Accumulator(copy.deepcopy(template), with_outputs(name), grad_accum=setting)
-    argument = batch if method == "backward" else [batch] * batches
-    for _ in range(3):  # Past the first checks, which have a test of their own.
-        getattr(learner, method)(argument)
+
+    def step():
+        given = iter([batch] * batches) if kind == "stream" else [batch] * batches
+        return getattr(accumulator, method)(given)
+
     for number in itertools.count():
         model = copy.deepcopy(template)
+        accumulator = Accumulator(model, with_outputs(name), grad_accum=setting)
+        step()  # Past the first check, which has a test of its own.
+        model.load_state_dict(template.state_dict())
         for parameter, source in zip(model.parameters(), template.parameters(), strict=True):
             parameter.grad = source.grad.clone()
-        accumulator = Accumulator(model, with_outputs(name), grad_accum=setting)
-        accumulator.load_state_dict(learner.state_dict())
         with FailOnce(number) as failure:
-            report = getattr(accumulator, method)(argument)
+            report = step()
         if failure.left >= 0:
             break
         trains = method != "evaluate"
@@ -112,7 +116,7 @@ def test_an_oom_that_cannot_be_cured_costs_no_earlier_gradients(number, monkeypa
     accumulator, batch = Accumulator(model, LOSSES["mse"]), sequences(4)
     accumulator.backward(batch)
     earlier = gradient(model)
-    target = ("model.tracked.Snapshot", "step.retry.Step._losses")[number]
+    target = ("model.Snapshot", "accumulator.Accumulator._report")[number]
     monkeypatch.setattr(f"autoaccum.{target}", fail)
     with pytest.raises(torch.OutOfMemoryError):
         accumulator.backward(batch)
@@ -135,7 +139,7 @@ def test_gradients_placed_in_advance_end_as_none_if_they_get_nothing(kind):
     accumulator = Accumulator(model, stages if kind == "two stages" else loss)
     for branch in (0, 0, 1, 0):
         model.zero_grad()
-        accumulator.backward_all([x] * (1 + (kind == "stream")))
+        accumulator.backward_all(iter([x, x]) if kind == "stream" else [x])
         used = list(model[branch].parameters())
         expected = torch.autograd.grad(model[branch](on_device(x)).pow(2).mean(), used)
         assert all(relative_error(p.grad, g) < 1e-9 for p, g in zip(used, expected, strict=True))
@@ -201,7 +205,7 @@ def test_an_empty_term_in_mid_run_takes_one_pass_and_hides_no_other(depth):
         accumulator.backward(sequences(6))
     layer.register_forward_hook(lambda *_: modes.append(torch._C._len_torch_function_stack()))
     assert relative_error(accumulator.backward(batch).loss, expected) < 1e-9
-    assert modes == [depth == 1] * 2  # Its two calls, recorded only if the loss is that deep.
+    assert modes == [0, 0]  # Its two calls run with no mode, however deep the loss is.
 
 
 @pytest.mark.parametrize("empty", [False, True])

@@ -125,4 +125,4 @@ def test_a_list_of_outputs_with_labels_that_take_no_gradient(parts):
 
 def test_a_stream_is_refused():
     with pytest.raises(ValueError, match="one loader batch"):
-        Accumulator(Towers(), CONTRASTIVE).backward_all([pairs(2), pairs(2)])
+        Accumulator(Towers(), CONTRASTIVE).backward_all(iter([pairs(2), pairs(2)]))

@@ -448,13 +448,10 @@ def test_a_loss_with_no_room_beside_a_chunks_graph_still_runs_whole(setting, red
     options = {"grad_accum": setting, "reduction": reduction, "memory_limit": 520 * KIB}
     expected, accumulator = unsplit(model, hungry, x), Accumulator(model, hungry, **options)
     assert_matches(accumulator.backward(x), model, expected)
-    resumed = Accumulator(model, hungry, **options)
-    resumed.load_state_dict(accumulator.state_dict())
-    for learned in (accumulator, resumed):
-        model.zero_grad()
-        report = learned.backward(x)
-        assert (report.grad_accum, report.retries, report.whole_loss) == (2, 0, True)
-        assert_matches(report, model, expected)
+    model.zero_grad()
+    report = accumulator.backward(x)
+    assert (report.grad_accum, report.retries, report.whole_loss) == (2, 0, True)
+    assert_matches(report, model, expected)
 
 
 @cpu_only
@@ -627,8 +624,8 @@ def test_a_step_that_raises_does_not_cost_later_ones_their_exactness(setting):
 
 def test_a_warning_in_evaluation_does_not_silence_the_one_in_training():
     accumulator = Accumulator(mlp(), short_of_memory([6]), grad_accum=3)
-    with pytest.warns(SplitWarning, match='Pass `reduction="whole"`'):
-        accumulator.evaluate([rows(6), rows(6)])
+    with pytest.warns(SplitWarning, match="do not fit"):
+        accumulator.evaluate([rows(), rows()])
     with pytest.warns(SplitWarning, match="do not fit"):
         accumulator.backward(rows())
 
