@@ -29,6 +29,11 @@ def is_in_backward() -> bool:
     return _C._current_graph_task_id() >= 0
 
 
+def is_in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_transforming() -> bool:
     """Whether we are inside `torch.func` or forward-mode differentiation."""
     return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

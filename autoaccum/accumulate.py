@@ -127,14 +127,14 @@ class Sums:
         assert self.record and self.form and self.totals
         if self.form.signature != self.totals.form.signature:
             return Doubt("it takes different branches on different ranks")
-        solution = replay(self.record, self.totals, slopes=slopes)
+        solution = replay(self.record, self.form, self.totals, slopes=slopes)
         # A count that went into Python, as in `total / max(mask.sum().item(), 1)`, comes back as a
         # number in the tape. Only the loss can say which number the whole batch's count gives.
         for _ in solution.answers if self.form.asks else ():
             answers = solution.answers
             if lesson := self.call_again(answers):
                 return lesson
-            solution = replay(self.record, self.totals, slopes=slopes)
+            solution = replay(self.record, self.form, self.totals, slopes=slopes)
             if solution.answers == answers:
                 break
         if (
@@ -335,7 +335,7 @@ def _first_guess(
         record.nodes[form.sums[i]].shape.numel() == 1 for i in guess
     )
     if in_proportion and not is_one_number and sums.totals:
-        guess = replay(record, sums.totals, scale * strategy.size).slopes
+        guess = replay(record, form, sums.totals, scale * strategy.size).slopes
         guess = _times(guess, strategy.size)
     if strategy.is_sharded:  # Each backward pass adds the ranks' gradients together.
         offers = strategy.gather(on_host(guess) if micro_batch.real else None)

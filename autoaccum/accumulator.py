@@ -135,8 +135,8 @@ class Accumulator:
             self._begin(batches)
             task, outputs = self._tasks["evaluation"], Outputs()
             kind = EvaluateInStages if self._in_stages else Evaluate
-            work = kind(self._objectives[1], wants_outputs=on_outputs is not None)
             is_one = isinstance(batches, list | tuple) and len(batches) == 1
+            work = kind(self._objectives[1], on_outputs is not None, is_stream=not is_one)
             step = Step(task, self._model, self.strategy, self.reader, outputs, None, not is_one)
             step.hands_over_outputs = on_outputs is not None
             with step:

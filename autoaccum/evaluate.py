@@ -25,8 +25,8 @@ class Evaluate:
     """Batches count as one wherever their sums add up. Any other value is the mean of each
     batch's own, weighted by its samples."""
 
-    def __init__(self, objective: Objective, wants_outputs: bool) -> None:
-        self._objective, self.wants_outputs = objective, wants_outputs
+    def __init__(self, objective: Objective, wants_outputs: bool, is_stream: bool) -> None:
+        self._objective, self.wants_outputs, self._is_stream = objective, wants_outputs, is_stream
         self.sums: Sums | None = None  # Of the batches that are done, while they add up.
         self._samples = 0
         self._weighted: dict[str, tuple[Tensor, int]] = {}  # Each value's sum, and its samples.
@@ -91,7 +91,7 @@ class Evaluate:
         sums = Sums(attempt, self._objective)
         if mode is Mode.WHOLE_BATCH:
             # A named loss that needs its whole batch must not cost the others their sums.
-            added = self._add_up(sums, None) if attempt.facts.unsummed else None
+            added = self._add_up(sums, None) if attempt.facts.unsummed and self._is_stream else None
             if isinstance(added, Lesson):
                 return added
             attempt.start.restore()

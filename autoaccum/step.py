@@ -378,9 +378,6 @@ class Step:
         """Runs the check that is wanted, if any is. That is an attempt by itself."""
         objective, facts, request = self._objective, self.facts, self._request
         assert objective is not None
-        is_recorded = plan.mode in (Mode.UNSPLIT, Mode.ONE_PASS, Mode.SUMS_FIRST)
-        if not is_recorded or (plan.mode is Mode.UNSPLIT and facts.whole_batch):
-            return None
         check = partial(Check, objective, facts, self._reader, self._strategy.lockstep, self._start)
         if request:
             self._request = None
@@ -389,6 +386,9 @@ class Step:
                 self._task.messages.explain(request.error, count_rows(request.rows), request.batch)
                 raise request.error
             return lesson
+        is_recorded = plan.mode in (Mode.UNSPLIT, Mode.ONE_PASS, Mode.SUMS_FIRST)
+        if not is_recorded or (plan.mode is Mode.UNSPLIT and facts.whole_batch):
+            return None
         for batch, _, rows, padding, _ in plan.cuts:
             if (
                 rows

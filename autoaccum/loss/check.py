@@ -34,9 +34,15 @@ from autoaccum.loss.compare import (
     uses_tf32,
 )
 from autoaccum.loss.deterministic import Deterministic
-from autoaccum.loss.inspection import Inspection, declared_form, is_declared, pairs_by_position
+from autoaccum.loss.inspection import (
+    Inspection,
+    Larger,
+    declared_form,
+    is_declared,
+    pairs_by_position,
+)
 from autoaccum.loss.objective import SAMPLES, SUM, Objective, Recording
-from autoaccum.loss.record import LOSS, Record
+from autoaccum.loss.record import LOSS, Pretender, Record
 from autoaccum.loss.tape import Slopes, Totals, replay, seeds_for, unit_slopes
 from autoaccum.memory.oom import recognise
 from autoaccum.snapshot import RNGState, Snapshot
@@ -48,6 +54,7 @@ T = TypeVar("T")
 # Two sizes to inspect, and smaller ones if those do not fit. A single sample trips up sound code
 # such as `x.squeeze()`, and an odd number trips up code that pairs neighbours.
 _SIZES = ((2, 3), (1, 2))
+_FEWEST_PRETENDED = 256  # Samples. A stream, or a later batch, may be larger than this one.
 _MOST_COMPARED = 4  # Samples.
 _MOST_TRIMMED = 3
 
@@ -78,6 +85,7 @@ class Check:
         self._without = frozenset() if objective.trains else facts.unsummed
         self._answers: Sequence[Any] = ()
         self._pairs_by_position = False
+        self._pretended: tuple[Recording, float] | None = None  # And its growth.
         self._shortage = ""  # The text of the latest OOM.
 
     def loss(self, request: Unchecked, is_last_resort: bool) -> Learned | Doubt:
@@ -100,6 +108,9 @@ class Check:
         record = runs[0].read({}, self._without)
         if is_declared(record) and batch.lengths is not None:
             return Doubt("no check shows that it keeps packed documents apart")
+        is_alike = len({run.read({}, self._without).key for run in runs}) == 1
+        if is_alike and not is_declared(record) and not self._pretend(runs, batch.samples):
+            return Doubt("it takes another branch for more samples")
         form, doubts = self._inspect(runs, {})
         if form is not None and request.key not in (None, record.key):
             hidden = Doubt("it makes other calls from one micro-batch to the next")
@@ -178,10 +189,12 @@ class Check:
                 continue
             record = small.read({}, self._without)
             self._answers = self._answers or record.answers()
-            self._pairs_by_position = pairs_by_position(record, few)
             if is_declared(record):
                 return [small]
-            if large := self._try(partial(self._record, _Part(second, slice(0, many)))):
+            self._pairs_by_position = True  # If it raises now, as `x.view(2, -1)` does.
+            large = self._try(partial(self._record, _Part(second, slice(0, many))))
+            self._pairs_by_position = pairs_by_position(record, few)
+            if large:
                 return [small, large]
         part = _Part(batch, slice(0, batch.samples) if batch.refusal else slice(row, row + 1))
         if (only := self._settled(part)) is None:
@@ -196,11 +209,44 @@ class Check:
             if recording is None or not self._strategy.any(self._objective.modules_met() != known):
                 return recording
 
-    def _record(self, part: _Part, answers: Sequence[Any] | None = None) -> Recording:
-        micro_batch = self._model.copy_of(*part)
-        forward_only = self._objective.forward_only(self._facts.differentiates)
-        with forward_only, Deterministic(randomness=False):
-            recording = self._objective.record(micro_batch, answers or self._answers, deep=True)
+    def _pretend(self, runs: list[Recording], samples: int) -> bool:
+        """Runs a loss that asks for the number of samples once more, and tells it a large one.
+
+        False if it then makes other calls.
+        """
+        honest, few = runs[-1].micro_batch, runs[0].micro_batch.samples
+        many, shapes = (
+            max(_FEWEST_PRETENDED, samples * self._strategy.size),
+            runs[-1].recorder.shapes,
+        )
+        if len(runs) == 1:
+            told = [(many, *shape[1:]) if shape[:1] == (few,) else shape for shape in shapes]
+        else:  # The second has one sample more.
+            told = [
+                tuple(
+                    own + max(more - own, 0) * (many - few) for own, more in zip(a, b, strict=False)
+                )
+                for a, b in zip(runs[0].recorder.shapes, shapes, strict=False)
+            ]
+        if not self._strategy.any(told != shapes):
+            return True
+        pretender = Pretender(runs[-1].recorder, told)
+        try:
+            run = self._try(partial(self._record, _Part(honest.batch, honest.rows), (), pretender))
+        except _Raised:  # It may have passed the number to something else than torch.
+            return not pretender.has_strayed
+        self._pretended = run and (run, many / few)
+        return not run or run.read({}, self._without).key == runs[-1].read({}, self._without).key
+
+    def _record(
+        self, part: _Part, answers: Sequence[Any] = (), recorder: Pretender | None = None
+    ) -> Recording:
+        objective, micro_batch = self._objective, self._model.copy_of(*part)
+        with objective.forward_only(self._facts.differentiates), Deterministic(randomness=False):
+            if recorder:
+                recording = objective.record_with(recorder, micro_batch)
+            else:
+                recording = objective.record(micro_batch, answers or self._answers, deep=True)
         micro_batch.data = None
         return recording
 
@@ -221,8 +267,10 @@ class Check:
             return None
 
         is_opaque = first.batch.is_end_to_end or first.batch.refusal is not None
-        large, growth = next(iter(others), None), last.samples / first.samples
-        form, doubts = Inspection(small, large, growth, first.samples, is_opaque).read(ask)
+        large = Larger(others[0], last.samples / first.samples) if others else None
+        run, growth = self._pretended or (None, 0.0)
+        pretended = Larger(run.read(counts, self._without), growth) if run else None
+        form, doubts = Inspection(small, large, pretended, first.samples, is_opaque).read(ask)
         if first.batch.refusal:  # It is never cut, so cuts inside it stay what they are.
             doubts = {name: d for name, d in doubts.items() if d.severity is not Severity.CUTS}
         if first.batch.lengths is not None and not _are_by_token_or_document(runs):
@@ -360,17 +408,22 @@ class _Observer:
         self.error: str | None = None
 
     def compare(self, reference: list[_Part], candidate: list[_Part], is_loose: bool) -> Verdict:
-        runs = partial(self._observe, reference), partial(self._observe, candidate)
+        # One pass scales its gradients afterwards, which a backward that clips them would spoil.
+        runs = partial(self._observe, reference, 1), partial(self._observe, candidate, 2)
         return compare(*runs, self._check._start, is_loose, self._check._strategy)
 
-    def _observe(self, parts: list[_Part]) -> Observation | None:
+    def _observe(self, parts: list[_Part], scale: int) -> Observation | None:
         found: list[Any] = []
 
         def run() -> Observation | None:
             weights = self._model.trained_weights() if self._objective.trains else []
-            gradient = gradient_checksums(
-                lambda back: found.extend(self._add_up(parts, back)), weights
-            )
+
+            def add_up(backward: Callable[[Any], None]) -> None:
+                found.extend(
+                    self._add_up(parts, lambda seeds: backward([(r, s * scale) for r, s in seeds]))
+                )
+
+            gradient = {k: g / scale for k, g in gradient_checksums(add_up, weights).items()}
             return Observation(found[0], gradient, found[1]) if found else None
 
         try:
@@ -422,7 +475,7 @@ class _Observer:
             for index in form.trained or range(len(form.sums))
         ):
             return ()
-        values |= replay(record, totals, slopes=False).values
+        values |= replay(record, form, totals, slopes=False).values
         if not self._counts:
             for index, (total, count) in enumerate(zip(totals.sums, totals.counts, strict=True)):
                 values[f"sum {index} of {LOSS}"] = checksum(

@@ -20,6 +20,7 @@ from autoaccum.snapshot import Snapshot, seeded
 GRADIENT = "the gradient"
 
 _WIDTH = 61  # A prime, so that a checksum does not line up with classes, whose gradients cancel.
+_OTHER_SEED = 0x5EED0FF  # None that a program is likely to have started from.
 _BEYOND_NOISE = 10
 
 
@@ -97,7 +98,7 @@ def compare(
         status = Status.PASSED if len(passed) == len(errors) else Status.INCONCLUSIVE
         return Verdict(status, errors, failed, passed)
     # Random numbers that could not be switched off would make the reference differ from itself.
-    with seeded(1, start.devices):
+    with seeded(_OTHER_SEED, start.devices):
         again = observe(reference)
     noise = max(relative_errors(expected, again, floors, strategy).values()) if again else 0.0
     failed = frozenset(label for label in failed if errors[label] > _BEYOND_NOISE * noise)
@@ -134,15 +135,9 @@ def _squares(expected: Mapping[int, Tensor], found: Mapping[int, Tensor]) -> tup
         return 1.0, math.inf
     if not keys:
         return 0.0, 0.0
-    pairs = [(expected.get(key), found.get(key)) for key in keys]
     first, second = (
-        read_at_once(
-            [
-                torch.zeros_like(pair[1 - side]) if pair[side] is None else pair[side]
-                for pair in pairs
-            ]
-        )  # type: ignore[arg-type]
-        for side in (0, 1)
+        read_at_once([own[key] if key in own else torch.zeros_like(other[key]) for key in keys])
+        for own, other in ((expected, found), (found, expected))
     )
     return float(first.square().sum()), float((first - second).square().sum())
 

@@ -9,14 +9,14 @@ import enum
 import math
 import zlib
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from autoaccum.facts import Doubt, Form, Severity
-from autoaccum.loss.means import FUNCTIONS, Kind
 from autoaccum.loss.record import (
     DECLARED,
+    HOOK,
     INPUT,
     LOSS,
     MODULE,
@@ -36,9 +36,10 @@ _SCANS = {
 _REORDERS = {
     **dict.fromkeys(("sort", "argsort"), (1, -1)),
     **dict.fromkeys(("topk", "diff"), (2, -1)),
-    **dict.fromkeys(("flip", "roll"), (2, None)),
+    "roll": (2, None),
     "flip": (1, None),
     **dict.fromkeys(("flipud", "msort", "batch_norm"), (math.inf, 0)),
+    **dict.fromkeys(("bincount", "histc"), (math.inf, None)),
     **dict.fromkeys(("unique", "unique_consecutive", "searchsorted", "take"), (math.inf, None)),
 }
 _PICKS = {
@@ -55,17 +56,8 @@ _ALONG = _SCANS | _REORDERS | _PICKS | _CUTS
 _INDEXING = ("__getitem__", "__setitem__")
 # Calls that only rearrange a tensor. They may be told the number of samples.
 _SHAPING = {
-    *(
-        "view",
-        "reshape",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "contiguous",
-        "to",
-        "long",
-    ),
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("contiguous", "to", "long"),
     *("expand", "broadcast_to", "repeat", "repeat_interleave", "tile", *_CUTS, *_INDEXING),
 }
 # Indices from these take each sample once, in its order.
@@ -84,27 +76,33 @@ _FIGURES = (_Role.SUM, _Role.STEP)
 _declared_forms: dict[Hashable, Form] = {}
 
 
-class Inspection:
-    """`large` has `growth` times the samples of `small`, and the same key.
+class Larger(NamedTuple):
+    record: Record
+    growth: float  # How many times the small record's samples it has.
 
-    Where no second size can be run, `large` is None and `small` has so many `samples`. They are
-    then taken to lie along the first axis. Where they lie `end_to_end`, as packed tokens and a
-    graph's nodes do, sound code indexes along them too, so that is left to a comparison.
+
+class Inspection:
+    """All records have one key. In the `pretended` one, only the Python numbers are larger.
+
+    Where no second size can be run, the samples are taken to lie along the first axis. Where they
+    lie `end_to_end`, as packed tokens and a graph's nodes do, sound code indexes along them too, so
+    that is left to a comparison.
     """
 
     def __init__(
         self,
         small: Record,
-        large: Record | None,
-        growth: float = 1.0,
+        large: Larger | None,
+        pretended: Larger | None = None,
         samples: int = 0,
         end_to_end: bool = False,
         is_inner: bool = False,
     ) -> None:
-        self._small, self._growth, self._samples = small, growth, samples
+        self._small, self._samples = small, samples
         self._end_to_end, self._is_inner, self._is_blind = end_to_end, is_inner, large is None
-        self._twins = dict(zip(small.nodes, (large or small).nodes, strict=True))
-        self._asked: dict[Node, Node] = {}  # The twins in a record that was given other answers.
+        self._larger = list(filter(None, (large, pretended)))
+        self._places = {node: place for place, node in enumerate(small.nodes)}
+        self._asked = small  # Or a record that was given other answers.
         self._axes: dict[Node, set[int]] = {}
         self._roles: dict[Node, _Role] = {}
         self._doubts: dict[Node, Doubt | None] = {}
@@ -119,26 +117,35 @@ class Inspection:
         """
         small, general = self._small, None
         replayed = [self._is_replayed(escape.node, escape.answer) for escape in small.escapes]
-        numbers = [r and not isinstance(e.answer, bool) for e, r in zip(small.escapes, replayed)]
+        numbers = [
+            is_replayed and not isinstance(escape.answer, bool)
+            for escape, is_replayed in zip(small.escapes, replayed, strict=True)
+        ]
         if any(numbers):
             # As in `total / max(mask.sum().item(), 4)`. Large answers show what is made of them.
             pairs = zip(small.answers(), numbers, strict=True)
-            other = ask and ask(
-                [2 * answer + 1009 if is_sum else answer for answer, is_sum in pairs]
-            )
-            if other and other.key == small.key:
-                self._asked = dict(zip(small.nodes, other.nodes, strict=True))
-                self._walk()
+            other = ask and ask([2 * own + 1009 if is_sum else own for own, is_sum in pairs])
+            if other is None:
+                general = Doubt("it makes a shape from a figure of the batch", Severity.UNREADABLE)
+            elif other.key != small.key:
+                general = Doubt("it branches on a figure of the batch")
             else:
-                general = Doubt("it branches on a figure of the batch", Severity.UNREADABLE)
+                self._asked = other
+                self._walk()
         for escape, is_replayed in zip(small.escapes, replayed, strict=True):
-            is_own = self._roles[escape.node] is _Role.SHARED and escape.function != "register_hook"
-            if not (is_replayed or is_own or isinstance(escape.answer, bool)):
+            is_own = self._roles[escape.node] is _Role.SHARED
+            if escape.function == HOOK:
+                general = Doubt("it has a hook on a gradient")
+            elif not (is_replayed or is_own or isinstance(escape.answer, bool)):
                 reason = f"it takes data of the batch into Python, with `{escape.function}`"
-                general = Doubt(reason, Severity.UNREADABLE)
+                general = _worst([general, Doubt(reason, Severity.UNREADABLE)])
         ends = [e.node for e, is_on in zip(small.escapes, replayed, strict=True) if is_on]
         form = self._form([*small.outputs.values(), *ends], replayed, any(numbers))
-        found = {name: self._doubts[node] for name, node in small.outputs.items()}
+        unreduced = Doubt("it is not reduced over the samples", Severity.UNREADABLE)
+        found = {
+            name: self._doubts[node] or (unreduced if self._axes[node] else None)
+            for name, node in small.outputs.items()
+        }
         found[LOSS] = _worst([found[LOSS], general, self._blind_doubt(form)])
         return form, {name: doubt for name, doubt in found.items() if doubt}
 
@@ -156,7 +163,8 @@ class Inspection:
             self._roles[node], self._doubts[node] = role, _worst([*inherited, own])
 
     def _find_axes(self, node: Node) -> set[int]:
-        sizes = enumerate(zip(node.shape, self._twins[node].shape, strict=False))
+        twin = self._larger[0].record.nodes[self._places[node]]
+        sizes = enumerate(zip(node.shape, twin.shape, strict=False))
         # A selection from this sample may be empty at both sizes.
         return {axis for axis, (few, many) in sizes if few != many or not few}
 
@@ -176,10 +184,19 @@ class Inspection:
         """The parents whose doubts a node takes over."""
         if self._is_inner and node.name == "__getitem__":
             return node.parents[:1]  # Experts are looked up by which of them the batch uses.
-        return node.parents[:2] if self._is_inner and "grouped_mm" in node.name else node.parents
+        if self._is_inner and "grouped_mm" in node.name:
+            return node.parents[:2]
+        return [parent for parent in node.parents if parent not in node.unused]
+
+    def _twins(self, node: Node) -> list[Node]:
+        """The same node in the larger records."""
+        return [larger.record.nodes[self._places[node]] for larger in self._larger]
 
     def _judge(self, node: Node) -> tuple[_Role, Doubt | None]:
-        name, roles = node.name, {self._roles[parent] for parent in node.parents}
+        name, used = node.name, [parent for parent in node.parents if parent not in node.unused]
+        if name == "grad":  # That of a plain sum is each sample's own, as in a gradient penalty.
+            used = [parent for parent in used if not _is_plain_sum(parent)]
+        roles = {self._roles[parent] for parent in used}
         has_rows, has_figures = _Role.ROWS in roles, not roles.isdisjoint(_FIGURES)
         if name == DECLARED:
             return _Role.SUM, None
@@ -195,7 +212,10 @@ class Inspection:
             is_told_size = node.parents and name not in _SHAPING and self._varies(node, deep=False)
             if has_figures or is_told_size:
                 return role, Doubt(f"`{name}` applies a figure of the whole batch to its samples")
-            return role, _worst([self._pairs(node), self._along(node), self._inside(node)])
+            if role is _Role.SUM and node.dtype.is_complex:
+                return role, Doubt("it adds up complex numbers", Severity.UNREADABLE)
+            found = self._pairs(node), self._along(node), self._by_place(node), self._inside(node)
+            return role, _worst(list(found))
         if name == UNSEEN:
             return _Role.STEP, Doubt(f"it passes through {UNSEEN}", Severity.FUSED)
         if has_rows and name != MODULE:
@@ -222,7 +242,7 @@ class Inspection:
             given = [*own.args, *own.kwargs.values()]
             return list(numbers_in([x for x in given if deep or not isinstance(x, list | tuple)]))
 
-        twins = self._twins[node], self._asked.get(node, node)
+        twins = *self._twins(node), self._asked.nodes[self._places[node]]
         return any(repr(numbers(twin)) != repr(numbers(node)) for twin in twins)
 
     def _pairs(self, node: Node) -> Doubt | None:
@@ -239,6 +259,14 @@ class Inspection:
             pairs = counts[0] > max([1, *counts[1:]])
         return Doubt(f"`{node.name}` compares the samples with each other") if pairs else None
 
+    def _by_place(self, node: Node) -> Doubt | None:
+        """`arange(len(x))` may index the samples, but as a value it starts anew in each part."""
+        if node.name in _SHAPING or self._end_to_end:
+            return None
+        places = (_origin(parent) for parent in node.parents)
+        is_used = any(own.name == "arange" and self._axes[own] for own in places)
+        return Doubt(f"`{node.name}` uses the samples' places in the batch") if is_used else None
+
     def _along(self, node: Node) -> Doubt | None:
         name = node.name
         if not (name in _ALONG or name in _INDEXING) or not node.args:
@@ -249,6 +277,10 @@ class Inspection:
         if name in _INDEXING:
             moves = self._moves_by_index(source, node.args[1])
             picks, cuts = "pick" in moves, "cut" in moves
+            if "range" in moves and not self._takes_all(node):
+                twins = self._twins(node)  # `x[: len(x) // 2]` is a cut, and `x[:8]` picks.
+                cuts = not twins or any(_slices_of(own) != _slices_of(node) for own in twins)
+                picks |= not cuts
         elif _dimensions(node, len(source.shape)).isdisjoint(self._axes[source]):
             return None
         else:
@@ -260,8 +292,18 @@ class Inspection:
         severity = Severity.COUPLES if picks and not self._end_to_end else Severity.CUTS
         return Doubt(f"`{name}` takes samples by their places in the batch", severity)
 
+    def _takes_all(self, node: Node) -> bool:
+        """Whether it is `x[0 : len(x)]` at every size."""
+        sizes = [1.0, *(larger.growth for larger in self._larger)]
+        rows = node.args[0].shape[0]
+        pairs = zip([node, *self._twins(node)], sizes, strict=True)
+        return bool(self._larger) and all(
+            _slices_of(own) in ([(0, rows * size)], [(None, rows * size)]) for own, size in pairs
+        )
+
     def _moves_by_index(self, source: Node, index: Any) -> set[str]:
-        """What `source[index]` does along the samples: "pick" by a table, or "cut" by position."""
+        """What `source[index]` does along the samples: "pick" by a table, take a "range", or "cut"
+        out one or every other."""
         items = list(index) if isinstance(index, tuple) else [index]
         spans = [len(item.shape) if _is_mask(item) else int(item is not None) for item in items]
         moves, axis = set(), 0
@@ -272,44 +314,47 @@ class Inspection:
                 if isinstance(item, Node):
                     moves |= set() if _is_own_index(item) else {"pick"}
                 elif isinstance(item, slice | int):
-                    moves |= set() if item == slice(None) else {"cut"}
+                    is_range = isinstance(item, slice) and item.step is None
+                    moves |= set() if item == slice(None) else {"range" if is_range else "cut"}
                 elif list(item) != list(range(source.shape[axis])):
                     moves.add("pick")
             axis += span
         return moves
 
     def _inside(self, node: Node) -> Doubt | None:
-        """Inside a module only pools, pairs and scans count, since sound layers sort and pick."""
-        small, large = node.inner, self._twins[node].inner
-        if self._is_blind or self._end_to_end or not (small and large) or small.key != large.key:
+        if node.inner is None or self._end_to_end:
             return None
-        inner = Inspection(small, large, is_inner=True)
-        return inner._doubts[small.outputs[str(node.output)]]
+        if self._is_blind:  # A criterion's `loss.unsqueeze(0)` would pass for one sample's row.
+            pools = any(n.reduced and n.has_grad and not n.shape for n in node.inner.nodes)
+            return Doubt("a module reduces its samples to one number") if pools else None
+        return doubts_inside(node.inner, self._twins(node)[0].inner).get(str(node.output))
 
     # The tape.
 
     def _powers(self, node: Node) -> list[Any]:
         """How each Python number in a step adds up, as in `Form.powers`. NaN if it does not."""
-        few, many, asked = (
+        few, asked, *many = (
             list(numbers_in([own.args, own.kwargs]))
-            for own in (node, self._twins[node], self._asked.get(node, node))
+            for own in (node, self._asked.nodes[self._places[node]], *self._twins(node))
         )
-        if not len(few) == len(many) == len(asked):
+        if any(len(numbers) != len(few) for numbers in (asked, *many)):
             return [math.nan] * len(few)
-        if self._is_blind and node.func and FUNCTIONS[node.func].kind is Kind.DIVISION:
-            many = [2 * number if number == self._samples else number for number in few]
-        growth = 2 if self._is_blind else self._growth
         powers: list[Any] = []
-        for own, larger, other in zip(few, many, asked, strict=True):
+        for own, other, *grown in zip(few, asked, *many, strict=True):
+            pairs = list(zip(self._larger, grown, strict=True))
             fitting = (
-                p for p in (0, 1, -1) if math.isclose(own * growth**p, larger, rel_tol=1e-12)
+                p
+                for p in (0, 1, -1)
+                if all(
+                    math.isclose(own * larger.growth**p, n, rel_tol=1e-12) for larger, n in pairs
+                )
             )
             power = next(fitting, math.nan)
             powers.append(power if own == other else None if power == 0 else math.nan)
         return powers
 
     def _blind_doubt(self, form: Form) -> Doubt | None:
-        """At one size, `total / 2` and `total / (2 * len(x))` may look alike."""
+        """At one size, `total / 512` and `total / len(x.flatten())` may look alike."""
         nodes = self._small.nodes
         has_plain_sum = any(_count_of(nodes[form.sums[index]]) is None for index in form.trained)
         for node in (nodes[place] for place in form.steps if self._is_blind and has_plain_sum):
@@ -327,7 +372,7 @@ class Inspection:
             [node for node in tape if roles[node] is role]
             for role in (_Role.SUM, _Role.SHARED, _Role.STEP)
         )
-        places = {node: place for place, node in enumerate(small.nodes)}
+        places = self._places
         slots = {node: slot for slot, node in enumerate([*sums, *shared, *steps])}
         powers = tuple(power for node in steps for power in self._powers(node))
         gist = (
@@ -358,6 +403,14 @@ class Inspection:
         return found
 
 
+def doubts_inside(small: Record, large: Record | None) -> dict[str, Doubt]:
+    """Inside a module only pools, pairs and scans count, since sound layers sort and pick."""
+    if large is None or small.key != large.key:
+        return {}
+    doubts = Inspection(small, Larger(large, 1.0), is_inner=True)._doubts
+    return {name: doubt for name, end in small.outputs.items() if (doubt := doubts[end])}
+
+
 def is_declared(record: Record, name: str | None = None) -> bool:
     """Whether an output, or else each, is made of declared terms, which need no inspection."""
     nodes = record.nodes[:] if name is None else [record.outputs[name]]
@@ -374,7 +427,7 @@ def declared_form(record: Record) -> Form | None:
     if record.key not in _declared_forms:
         if not is_declared(record):
             return None
-        _declared_forms[record.key] = Inspection(record, record).read()[0]
+        _declared_forms[record.key] = Inspection(record, Larger(record, 1.0)).read()[0]
     return _declared_forms[record.key]
 
 
@@ -412,7 +465,21 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, Node) and str(item.dtype) == "torch.bool"
 
 
-def _is_own_index(node: Node) -> bool:
+def _is_plain_sum(node: Node) -> bool:
+    return node.reduced is not None and node.reduced.count is None
+
+
+def _slices_of(node: Node) -> list[tuple[Any, Any]]:
+    index = node.args[1]
+    items = index if isinstance(index, tuple) else [index]
+    return [(i.start, i.stop) for i in items if isinstance(i, slice) and i != slice(None)]
+
+
+def _origin(node: Node) -> Node:
     while node.name in _SHAPING and node.parents:
         node = node.parents[0]
-    return node.name in _OWN_INDICES and len(node.parents) < 2
+    return node
+
+
+def _is_own_index(node: Node) -> bool:
+    return (origin := _origin(node)).name in _OWN_INDICES and len(origin.parents) < 2

@@ -78,7 +78,9 @@ class Objective:
         return unpack(result)
 
     def record(self, micro_batch: MicroBatch, answers: Any = (), deep: bool = False) -> "Recording":
-        recorder = Recorder(self._opaque, answers, deep)
+        return self.record_with(Recorder(self._opaque, answers, deep), micro_batch)
+
+    def record_with(self, recorder: Recorder, micro_batch: MicroBatch) -> "Recording":
         return Recording(recorder, self.call(micro_batch, recorder), micro_batch, self.reduction)
 
     def modules_met(self) -> list[tuple[type, bool]]:

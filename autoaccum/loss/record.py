@@ -6,7 +6,8 @@ know where the samples lie. `inspection.py` finds that out, once for each kind o
 
 import sys
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ MODULE = "a module"
 UNSEEN = "a compiled or custom function"
 DECLARED = "a declared term"
 NUMBER = "a Python number"
+HOOK = "register_hook"  # As an escape: one pass would show it gradients of another scale.
 
 _SMALL = 4096  # Elements. Larger results are not held, since they may be activations.
 _SELECTIONS = {"masked_select", "nonzero", "argwhere", "unique", "unique_consecutive"}
@@ -53,6 +55,7 @@ class Node:
     is_total = False  # Whether `value` has yet to be divided by its count, as in `Loss`.
     is_selection = False  # Whether its shape depends on the data, as that of `x[mask]` does.
     inner: "Record | None" = None  # The calls inside a module, if they were recorded.
+    unused: Sequence["Node"] = ()  # The parents which those calls have passed over.
     place = 0  # In the record.
     ref: Any = None
 
@@ -99,6 +102,8 @@ class Recorder(EmptyMeans):
     That sends other samples down the same branches. If it is `deep`, each opaque module gets a
     record of its own."""
 
+    _HIDES_FUNCTIONS = True
+
     def __init__(self, opaque: OpaqueModules, answers: Any = (), deep: bool = False) -> None:
         self._opaque, self._answers, self.enters_compiled = opaque, answers, deep
         self.nodes: list[Node] = []
@@ -106,6 +111,10 @@ class Recorder(EmptyMeans):
         self._by_id: dict[int, Node] = {}
         self._held: list[Node] = []
         self._answered = 0
+        self._in_function: dict[Node, bool] | None = None  # Whether each is from outside of it.
+        # If it is deep, all its calls, and the shapes of the tensors whose sizes it has asked for.
+        self.calls: list[tuple[Any, Any, Any]] = []
+        self.shapes: list[torch.Size] = []
         self._has_numbers = self._has_zero = False  # Among the arguments of the latest call.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -115,12 +124,21 @@ class Recorder(EmptyMeans):
         name, kind, writes = FUNCTIONS[func]
         if kind is Kind.QUERY:
             return func(*args, **kwargs)
-        if kind is Kind.SIZE or kind is Kind.ESCAPE or name == "register_hook":
-            return self._escape(func, name, kind, args, kwargs)
+        if not torch.is_grad_enabled() and self._HIDES_FUNCTIONS and _torch.is_in_custom_function():
+            return self._hidden_call(func, name, args, kwargs)
+        self._in_function = None
+        if kind is Kind.SIZE:
+            return self._size(func, args, kwargs)
+        if kind is Kind.ESCAPE:
+            return self._escape(self.node_of(args[0]), name, func(*args, **kwargs))
+        if name == HOOK:
+            return self._hook(func, *args)
         parents: list[Node] = []
         self._has_numbers = self._has_zero = False
         template = self._template(_without_likeness(name, args), parents)
         keywords = dict(zip(kwargs, self._template(kwargs.values(), parents), strict=True))
+        if self.enters_compiled:
+            args, kwargs = self._note_call(func, args, kwargs, template, keywords)
         if writes and args:
             self._protect(args[0])
         result, reduced = guarded_call(func, args, kwargs)
@@ -138,26 +156,25 @@ class Recorder(EmptyMeans):
         return result
 
     def _call_opaque(self, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        inner = None
         if self.enters_compiled:
-            with _InnerRecorder(self._opaque) as recorder:
-                outputs = super()._call_opaque(kind, module, args, kwargs)
-            with _torch.without_modes():
-                ends = [recorder.node_of(tensor) for tensor in tensors_in(outputs)]
-            inner = recorder.record({str(place): end for place, end in enumerate(ends)}, [])
-            recorder.release()
-        else:
-            outputs = super()._call_opaque(kind, module, args, kwargs)
-        self._add_module(args, kwargs, outputs, inner)
+            call = partial(super()._call_opaque, kind, module, args, kwargs)
+            self._add_module(args, kwargs, *(found := record_inside(call)))
+            return found[0]
+        outputs = super()._call_opaque(kind, module, args, kwargs)
+        self._add_module(args, kwargs, outputs, None, ())
         return outputs
 
-    def _add_module(self, args: Any, kwargs: Any, outputs: Any, inner: Record | None) -> None:
+    def _add_module(
+        self, args: Any, kwargs: Any, outputs: Any, inner: Record | None, used: Any
+    ) -> None:
         parents = list(filter(None, map(self._known, tensors_in([args, kwargs]))))
         is_selection = any(parent.is_selection for parent in parents)
         for output, tensor in enumerate(tensors_in(outputs)):
             is_loss = not tensor.ndim and tensor.is_floating_point()
             node = self._add(UNSEEN if is_loss else MODULE, parents, tensor)
             node.output, node.is_selection, node.inner = output, is_selection, inner
+            if inner:
+                node.unused = [parent for parent in parents if id(parent.ref()) not in used]
 
     # After the loss has returned.
 
@@ -232,22 +249,51 @@ class Recorder(EmptyMeans):
 
     # While it runs.
 
-    def _escape(self, func: Any, name: str, kind: Kind, args: Any, kwargs: Any) -> Any:
-        answer = func(*args, **kwargs)
-        if name == "register_hook":
-            # Backward starts at the sums, and would pass over a hook on a scalar made from them.
-            counts = not args[0].ndim and not args[1].__module__.startswith("torch.")
-        elif kind is Kind.SIZE:
-            counts = (node := self._known(args[0])) is not None and node.is_selection
-        else:
-            counts = True
-        if counts:
-            if kind is Kind.ESCAPE and self._answered < len(self._answers):
-                given = self._answers[self._answered]
-                answer = given if type(given) is type(answer) in (bool, int, float) else answer
-            self._answered += 1
-            self.escapes.append(Escape(self.node_of(args[0]), name, answer, len(self.nodes)))
+    def _hidden_call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """A custom Function may loop over chunks, so its results only show what went into it."""
+        met = self._in_function = self._in_function or {}
+        for node in filter(None, map(self._known, tensors_in([args, kwargs]))):
+            met.setdefault(node, True)
+        result = guarded_call(func, args, kwargs)[0]
+        for _, tensor in _results(args[0] if name == "__setitem__" else result):
+            inputs = [node for node, is_input in met.items() if is_input]
+            met[self._add(UNSEEN, inputs, tensor)] = False
+        return result
+
+    def _escape(self, node: Node, name: str, answer: Any) -> Any:
+        if self._answered < len(self._answers):
+            given = self._answers[self._answered]
+            answer = given if type(given) is type(answer) in (bool, int, float) else answer
+        self._answered += 1
+        self.escapes.append(Escape(node, name, answer, 0 if name == HOOK else len(self.nodes)))
         return answer
+
+    def _size(self, func: Any, args: Any, kwargs: Any) -> Any:
+        shape, node = args[0].shape, self._known(args[0])
+        if node is not None and node.is_selection and shape:
+            # The length of `x[mask]` is `mask.sum().item()` by another name.
+            count = self._add("sum", [node], torch.tensor(shape[0], device="cpu"))
+            count.reduced = Reduced(shape[0], None)
+            shape = (self._escape(count, "len", shape[0]), *shape[1:])
+        elif self.enters_compiled:
+            shape = self._note_shape(shape)
+        else:
+            return func(*args, **kwargs)
+        return func(torch.empty(shape, device="meta"), *args[1:], **kwargs)
+
+    def _hook(self, func: Any, tensor: Tensor, hook: Any) -> Any:
+        owner = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if not owner.startswith(("torch.", "autoaccum.")):
+            self._escape(self.node_of(tensor), HOOK, None)
+        return func(tensor, hook)
+
+    def _note_shape(self, shape: torch.Size) -> Any:
+        self.shapes.append(shape)
+        return shape
+
+    def _note_call(self, func: Any, args: Any, kwargs: Any, *templates: Any) -> tuple[Any, Any]:
+        self.calls.append((func, *templates))
+        return args, kwargs
 
     def _template(self, values: Any, parents: list[Node]) -> list[Any]:
         """`values` with nodes in place of tensors. Those nodes are added to `parents`."""
@@ -260,6 +306,8 @@ class Recorder(EmptyMeans):
                 self._has_zero |= not value
             elif type(value) is tuple or type(value) is list:
                 value = type(value)(self._template(value, parents))
+            elif type(value) is slice:
+                parents += map(self.node_of, tensors_in((value.start, value.stop)))
             template.append(value)
         return template
 
@@ -290,11 +338,56 @@ class Recorder(EmptyMeans):
                     node.value = node.value.clone()
 
 
+class Pretender(Recorder):
+    """Tells the loss that its tensors have other `shapes`, as they would in a large batch. That
+    shows what `max(len(x), 8)` or `if len(x) > 8` would do there, without the memory.
+
+    The calls still have to work, so each runs with the numbers that it had in an `honest` run.
+    """
+
+    def __init__(self, honest: Recorder, shapes: list[Any]) -> None:
+        super().__init__(honest._opaque, honest._answers, deep=True)
+        self._script, self._told = iter(honest.calls), iter(shapes)
+        self.has_strayed = False  # Whether its calls are others than the honest run's.
+
+    def _note_shape(self, shape: torch.Size) -> Any:
+        return shape if self.has_strayed else next(self._told, shape)
+
+    def _note_call(self, func: Any, args: Any, kwargs: Any, *templates: Any) -> tuple[Any, Any]:
+        expected, honest_args, honest_kwargs = next(self._script, (None, (), {}))
+        self.has_strayed |= expected != func or honest_kwargs.keys() != kwargs.keys()
+        if self.has_strayed:
+            return args, kwargs
+        keywords = {key: _with_numbers_of(honest_kwargs[key], own) for key, own in kwargs.items()}
+        return tuple(map(_with_numbers_of, honest_args, args)), keywords
+
+
+def _with_numbers_of(honest: Any, own: Any) -> Any:
+    if not any(True for _ in tensors_in(own)):
+        return honest
+    return type(own)(map(_with_numbers_of, honest, own)) if type(own) in (tuple, list) else own
+
+
+def record_inside(call: Callable[[], Any]) -> tuple[Any, Record, set[int]]:
+    """A module call's outputs, the record of each, and the ids of the tensors that it has used."""
+    with _InnerRecorder(OpaqueModules()) as recorder:
+        outputs = call()
+    with _torch.without_modes():
+        ends = {str(place): recorder.node_of(end) for place, end in enumerate(tensors_in(outputs))}
+    used = {id(node.ref()) for node in recorder.nodes if not node.parents}
+    return outputs, recorder.record(ends, []), used
+
+
 class _InnerRecorder(Recorder):
     """Records all that happens inside one opaque module, where only shapes are of interest."""
 
+    _HIDES_FUNCTIONS = False  # A re-entrant `checkpoint` is one, and may hold whole blocks.
+
     def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return _torch.call_as_usual(module, args, kwargs)
+
+    def _size(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
 
     def _append(self, node: Node, tensor: Tensor, holds: bool) -> Node:
         node.ref = weakref.ref(tensor)

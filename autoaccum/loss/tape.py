@@ -145,9 +145,11 @@ class Solution(NamedTuple):
     answers: list[Any]  # For the escapes.
 
 
-def replay(record: Record, totals: Totals, scale: float = 1.0, slopes: bool = True) -> Solution:
+def replay(
+    record: Record, form: Form, totals: Totals, scale: float = 1.0, slopes: bool = True
+) -> Solution:
     """The tape of `record`, on other totals. A `scale` pretends that they are so much larger."""
-    form, nodes = totals.form, record.nodes
+    nodes = record.nodes
     values: dict[Node, Any] = {}
     for place, total, count in zip(form.sums, totals.sums, totals.counts, strict=True):
         if count is not None:
@@ -165,7 +167,7 @@ def replay(record: Record, totals: Totals, scale: float = 1.0, slopes: bool = Tr
         with torch.enable_grad():
             for node in sources:
                 values[node] = values[node].detach().requires_grad_()
-            _run_steps(record, totals, scale, values)
+            _run_steps(record, form, [n * scale for n in totals.numbers], values)
         if sources and record.outputs[LOSS] not in sources:
             inputs = [values[node] for node in sources]
             found = torch.autograd.grad(
@@ -193,9 +195,9 @@ def _in_type_of(node: Node, value: Tensor) -> Tensor:
     return value.to(torch.float64 if node.dtype is torch.float64 else torch.float32)
 
 
-def _run_steps(record: Record, totals: Totals, scale: float, values: dict[Node, Any]) -> None:
-    numbers = zip([n * scale for n in totals.numbers], totals.form.powers, strict=True)
-    for place in totals.form.steps:
+def _run_steps(record: Record, form: Form, totals: list[float], values: dict[Node, Any]) -> None:
+    numbers = zip(totals, form.powers, strict=True)
+    for place in form.steps:
         node = record.nodes[place]
         args = _filled(node.args, values, numbers)
         kwargs = {key: _filled(value, values, numbers) for key, value in node.kwargs.items()}

@@ -3,7 +3,6 @@
 The last chunk's graph may stay. Backward starts with it, so a call never holds two at a time.
 """
 
-import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -93,13 +92,12 @@ class Chunked:
     def accumulate(self, inputs: Tensors, grads: Tensors, cuts: list[Cut | None]) -> Tensors:
         """Adds to the leaves' `.grad` chunk by chunk, and gives the inputs' gradients."""
         results = _Results([cut and cut.axis for cut in self.cuts])
-        last = None
+        replayed, last = self.chunks - len(self.kept), None
         with self.replaying():
-            # The last comes first whether or not its graph was kept, so that no bit depends on that.
-            if self.chunks:
-                with self.resuming() if self.kept else contextlib.nullcontext():
-                    last = self._backward(self.chunks - 1, inputs, grads, cuts)
-            for chunk in range(self.chunks - 1):
+            if self.kept:
+                with self.resuming():
+                    last = self._backward(replayed, inputs, grads, cuts)
+            for chunk in range(replayed):
                 results.add(self._backward(chunk, inputs, grads, cuts))
         if last is not None:
             results.add(last)

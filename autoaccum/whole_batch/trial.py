@@ -5,6 +5,7 @@ import gc
 import weakref
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,8 @@ from autoaccum.loss.compare import (
     uses_tf32,
 )
 from autoaccum.loss.deterministic import Deterministic
+from autoaccum.loss.inspection import doubts_inside
+from autoaccum.loss.record import record_inside
 from autoaccum.memory.oom import recognise, release_frames
 from autoaccum.memory.tracker import Tracker
 from autoaccum.model import TrackedModel
@@ -88,8 +91,10 @@ class Trial:
         self._with_gradients = gradients and torch.is_grad_enabled()
         try:
             with uncompiled(), outside_our_modes():
-                self._inputs = [self._sample(i, leaf) for i, leaf in enumerate(self._call.leaves)]
+                self._inputs = self._sampled(self._rows)
                 self.spec = self._compare()
+                if self.spec and self._items > 1 and self._inspect():
+                    self.spec, self.couples = None, True
         except Exception as error:
             if recognise(error) or lacks_activations(error):
                 raise
@@ -106,13 +111,30 @@ class Trial:
         if self._kept.live:  # Outside the modules, where the loss may read it.
             self.spec, self.leaves_traces = None, True
 
-    def _sample(self, index: int, leaf: Any) -> Any:
+    def _sampled(self, rows: list[int]) -> list[Any]:
+        return [self._sample(index, leaf, rows) for index, leaf in enumerate(self._call.leaves)]
+
+    def _sample(self, index: int, leaf: Any, rows: list[int]) -> Any:
         if index in self._cut and isinstance(leaf, list):
-            return [leaf[row] for row in self._rows]
+            return [leaf[row] for row in rows]
         if not isinstance(leaf, Tensor):
-            return leaf[self._rows] if index in self._cut else leaf
-        rows = leaf.detach()[self._rows] if index in self._cut else leaf.detach()
-        return rows.requires_grad_(leaf.requires_grad)
+            return leaf[rows] if index in self._cut else leaf
+        own = leaf.detach()[rows] if index in self._cut else leaf.detach()
+        return own.requires_grad_(leaf.requires_grad)
+
+    def _inspect(self) -> bool:
+        """Whether its calls couple the rows in a way that a few cannot show, as a capacity does."""
+        records, most = [], min(self._items, 3)
+        for items in (most - 1, most):
+            self._model.running, inputs = items, self._sampled(self._rows[: self._unit] * items)
+            self._before.restore()
+            with torch.set_grad_enabled(self._differentiates), Deterministic(randomness=False):
+                records.append(record_inside(partial(self._outputs_of, inputs))[1])
+        torch.clear_autocast_cache()
+        return bool(doubts_inside(*records))
+
+    def _outputs_of(self, inputs: list[Any]) -> list[Any]:
+        return flatten(self._call.run(inputs)[0])
 
     def _compare(self) -> ChunkSpec | None:
         items, middle = self._items, (self._items + 1) // 2
