@@ -1,11 +1,15 @@
 """Losses as people write them, on one kind of batch: padded sequences with a mask."""
 
+import itertools
+
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from autoaccum import Loss
+from tests.support import assert_matches, on_device, unsplit
 
 CLASSES = 3
 
@@ -184,3 +188,41 @@ def in_batch_negatives(model, batch):
 
 def rows_of(batch, start, stop):
     return {name: value[start:stop] for name, value in batch.items()}
+
+
+def in_batches(batch, *sizes):
+    """A list of batches with so many samples each."""
+    ends = itertools.accumulate(sizes, initial=0)
+    return [rows_of(batch, start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+def halves(batch):
+    samples = len(batch["x"])
+    return in_batches(batch, samples // 2, samples - samples // 2)
+
+
+def pairs(batch):
+    return batch["x"][:, 0], batch["x"][:, 1]
+
+
+def contrastive(model, batch):
+    return in_batch_negatives(model, pairs(batch))
+
+
+def assert_step_is_exact(accumulator, model, loss, batch, batches=None, tolerance=1e-9):
+    """Compares a step on `batch`, or on the `batches` that make it up, with plain PyTorch."""
+    expected = unsplit(model, loss, batch)
+    model.zero_grad()
+    report = accumulator.backward_all([batch] if batches is None else batches)
+    assert_matches(report, model, expected, tolerance)
+    return report
+
+
+def mean_by_samples(model, loss, batches):
+    """What evaluation gives for a loss whose batches do not add up."""
+    total = sum(loss(model, on_device(batch)).detach() * len(batch["x"]) for batch in batches)
+    return total / sum(len(batch["x"]) for batch in batches)
+
+
+def refused(reason=""):
+    return pytest.raises(ValueError, match=f"This loss cannot be split exactly: .*{reason}")

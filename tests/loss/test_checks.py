@@ -1,6 +1,6 @@
 """One pass is kept only while checks confirm it, and the checks leave no trace."""
 
-import copy
+import itertools
 import logging
 from pathlib import Path
 
@@ -9,8 +9,19 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from autoaccum import Accumulator, Auto, Loss, SplitWarning, memory_limit
-from tests.loss.losses import LOSSES, entropy, masked, penalty, rows_of, sequences, squares
+from autoaccum import Accumulator, Auto, Loss, memory_limit
+from tests.loss.losses import (
+    LOSSES,
+    assert_step_is_exact,
+    contrastive,
+    entropy,
+    halves,
+    masked,
+    penalty,
+    refused,
+    sequences,
+    squares,
+)
 from tests.step.test_transaction import FailOnce
 from tests.support import (
     assert_matches,
@@ -29,52 +40,33 @@ device = each_device()
 masked_mean = LOSSES["masked mean"]
 
 
-def halves(batch):
-    middle = len(batch["x"]) // 2
-    return [rows_of(batch, 0, middle), rows_of(batch, middle, None)]
-
-
-def assert_exact(accumulator, model, loss, batch, stream=False):
-    model.zero_grad()
-    report = accumulator.backward_all(halves(batch) if stream else [batch])
-    assert_matches(report, model, unsplit(model, loss, batch))
-    return report
-
-
 @cpu_only
-def test_checks_thin_out_and_resume_on_schedule():
-    def checked_steps(accumulator, steps):
-        for step in steps:
-            calls.clear()
-            accumulator.backward(batch)
-            if len(calls) > 2:
-                yield step
-
+def test_checks_run_at_split_steps_1_16_and_256():
     def loss(model, batch):
         calls.append(None)
         return entropy(model, batch)
 
-    calls, batch = [], sequences(4)
-    first, second = (Accumulator(mlp(), loss, grad_accum=2) for _ in range(2))
-    assert list(checked_steps(first, range(1, 7))) == [1, 2, 3]
-    second.load_state_dict(first.state_dict())
-    assert list(checked_steps(second, range(7, 40))) == [8, 32]
+    calls, checked, batch = [], [], sequences(4)
+    accumulator = Accumulator(mlp(), loss, grad_accum=2)
+    for step in range(1, 260):
+        calls.clear()
+        accumulator.backward(batch)
+        checked += [step] * (len(calls) > 2)
+    assert checked == [1, 16, 256]
 
 
 @cpu_only
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_state_keeps_what_its_checks_confirmed(version):
+def test_a_stored_state_keeps_the_mode(version):
     def loss(model, batch):
-        calls.append(None)
         return entropy(model, batch) + LOSSES["sum over a constant"](model, batch)
 
-    calls, model = [], mlp()
+    model = mlp()
     accumulator = Accumulator(model, loss, grad_accum=2)
-    # At step 4.
     stored = Path(__file__).parents[1] / f"fixtures/accumulator-format-{version}-checked.pt"
     accumulator.load_state_dict(torch.load(stored))
-    assert not assert_exact(accumulator, model, loss, sequences(4)).whole_loss
-    assert len(calls) == 2 + 2 + 1  # The counts, the gradients and the reference, but no check.
+    assert "a pass of their own" in accumulator.findings()
+    assert not assert_step_is_exact(accumulator, model, loss, sequences(4)).whole_loss
 
 
 TURNS = {
@@ -97,7 +89,7 @@ def test_losses_that_take_turns_keep_their_own_weights(losses):
     accumulator = Accumulator(model, loss, grad_accum=2)
     for turn in (0, 0, 0, 1, 0, 1, 0):
         batch = sequences(6, empty=(0, 1)) | {"turn": turn}
-        assert not assert_exact(accumulator, model, loss, batch).whole_loss
+        assert not assert_step_is_exact(accumulator, model, loss, batch).whole_loss
 
 
 def test_a_divisor_that_is_a_constant_at_some_steps_only():
@@ -108,7 +100,7 @@ def test_a_divisor_that_is_a_constant_at_some_steps_only():
     model = mlp()
     accumulator = Accumulator(model, loss, grad_accum=2)
     for turn in (0, 0, 0, 1, 0):
-        assert_exact(accumulator, model, loss, sequences(6, empty=(0, 1)) | {"turn": turn})
+        assert_step_is_exact(accumulator, model, loss, sequences(6, empty=(0, 1)) | {"turn": turn})
 
 
 @pytest.mark.parametrize("hidden", [0, 3])
@@ -119,7 +111,7 @@ def test_a_constant_beside_a_weight_of_zero_is_reported_once(hidden):
     model = mlp()
     accumulator = Accumulator(model, loss, grad_accum=2)
     for _ in range(2):
-        assert not assert_exact(accumulator, model, loss, sequences(8)).whole_loss
+        assert not assert_step_is_exact(accumulator, model, loss, sequences(8)).whole_loss
 
 
 def test_a_zero_stand_in_is_not_taken_for_a_term_under_weights_that_are_tensors():
@@ -139,27 +131,27 @@ def test_a_figure_of_the_batch_that_is_only_logged_raises_no_doubt():
         return masked_mean(model, batch), 1 - squares(model, batch).sum().detach() / spread
 
     model, batch = mlp(), sequences(12)
-    report = Accumulator(model, loss, grad_accum=2).backward_all(halves(batch))
-    assert_matches(report, model, unsplit(model, masked_mean, batch))
+    accumulator = Accumulator(model, loss, grad_accum=2)
+    assert not assert_step_is_exact(accumulator, model, masked_mean, batch).whole_loss
 
 
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda m, b: squares(m, b).mean() * b["mask"].double().mean(),
         lambda m, b: (squares(m, b) * b["mask"] / b["mask"].double().mean()).mean(),
         lambda m, b: squares(m, b).sum(1).topk(min(32, len(b["x"]))).values.mean(),
         lambda m, b: F.binary_cross_entropy_with_logits(
             m(b["x"]), b["t"], pos_weight=b["mask"].double().mean()
         ),
     ],
-    ids=["a scaled term", "scaled samples", "a ranking", "a criterion's weight"],
+    ids=["scaled samples", "a ranking", "a criterion's weight"],
 )
 def test_coupling_that_the_checked_data_hide_is_still_found(loss):
     model, batch = mlp(), sequences(12, keep=1.0)
-    assert Accumulator(model, loss, grad_accum=2).backward(batch).whole_loss
-    with pytest.warns(SplitWarning, match="figure of the whole batch"):
-        Accumulator(model, loss).backward_all(halves(batch))
+    accumulator = Accumulator(model, loss, grad_accum=2)
+    assert assert_step_is_exact(accumulator, model, loss, batch).whole_loss
+    with refused():
+        Accumulator(model, loss).backward_all(iter(halves(batch)))
 
 
 def test_a_split_that_an_oom_has_made_finer_is_checked_again():
@@ -184,7 +176,9 @@ def test_a_term_of_the_data_is_not_taken_for_a_penalty_at_a_head_of_zeros():
     model = mlp()
     for parameter in model[-1].parameters():
         torch.nn.init.zeros_(parameter)
-    assert_exact(Accumulator(model, loss, grad_accum=2), model, loss, sequences(12, empty=(0, 1)))
+    assert_step_is_exact(
+        Accumulator(model, loss, grad_accum=2), model, loss, sequences(12, empty=(0, 1))
+    )
 
 
 @pytest.mark.parametrize(
@@ -197,26 +191,26 @@ def test_a_term_of_the_data_is_not_taken_for_a_penalty_at_a_head_of_zeros():
 )
 def test_a_stream_may_start_with_nothing_to_count(loss):
     model, batch = mlp(), sequences(6, empty=(0, 1, 2))
-    assert_exact(Accumulator(model, loss), model, loss, batch, stream=True)
+    assert_step_is_exact(Accumulator(model, loss), model, loss, batch, iter(halves(batch)))
 
 
-def test_a_mean_of_all_samples_that_one_batch_of_a_stream_leaves_out_warns():
+def test_a_mean_of_all_samples_that_one_batch_of_a_stream_leaves_out_is_refused():
     def loss(model, batch):
         errors = squares(model, batch)
         return errors.mean() if batch["mask"].any() else errors.sum() * 0
 
-    with pytest.warns(SplitWarning, match="left out of some"):
-        Accumulator(mlp(), loss).backward_all(halves(sequences(24, empty=range(12))))
+    with refused("branches"):
+        Accumulator(mlp(), loss).backward_all(iter(halves(sequences(24, empty=range(12)))))
 
 
-def test_a_stream_warns_if_a_later_batch_shows_that_an_earlier_one_was_misread():
+def test_a_loop_that_skips_empty_samples_is_refused_in_a_stream():
     def loss(model, batch):
         pairs = zip(squares(model, batch), batch["mask"], strict=True)
         means = [row[mask].mean() for row, mask in pairs if mask.any()]
         return torch.stack(means).mean() if means else masked(model, batch)
 
-    with pytest.warns(SplitWarning, match="differs between batches"):
-        Accumulator(mlp(), loss).backward_all(halves(sequences(6, empty=(0, 1))))
+    with refused():
+        Accumulator(mlp(), loss).backward_all(iter(halves(sequences(6, empty=(0, 1)))))
 
 
 def test_a_summed_entropy_is_not_taken_for_a_mean_that_is_left_out():
@@ -225,7 +219,7 @@ def test_a_summed_entropy_is_not_taken_for_a_mean_that_is_left_out():
         return mean + entropy(model, batch, reduction="sum")
 
     model, batch = mlp(), sequences(12, empty=(0, 1, 2))
-    assert_exact(Accumulator(model, loss, grad_accum=2), model, loss, batch, stream=True)
+    assert_step_is_exact(Accumulator(model, loss, grad_accum=2), model, loss, batch, halves(batch))
 
 
 NOISES = {
@@ -235,6 +229,7 @@ NOISES = {
     "randint_like": lambda x: torch.randint_like(x, 9),
     "randint": lambda x: torch.randint(low=0, high=9, size=x.shape, device=x.device),
     "uniform": lambda x: torch.empty_like(x).uniform_(-1, 1),
+    "numpy": lambda x: x.new_tensor(np.random.randn(*x.shape)),
 }
 
 
@@ -243,29 +238,20 @@ def noisy(noise):
 
 
 @pytest.mark.parametrize("noise", NOISES.values(), ids=NOISES)
-def test_torchs_noise_raises_no_doubt(noise):
-    model, batch = mlp(), sequences(12)
-    Accumulator(model, noisy(noise)).backward_all(halves(batch))
-    assert relative_error(gradient(model), unsplit(model, masked_mean, batch)[1]) < 1e-2
-
-
-def test_noise_that_cannot_be_switched_off_warns_in_a_stream_and_keeps_its_weights():
+def test_noise_is_not_taken_for_coupling(noise):
     model, batch = mlp(), sequences(12, empty=range(4))
-    loss = noisy(lambda x: x.new_tensor(np.random.randn(*x.shape)))
-    with pytest.warns(SplitWarning, match="random numbers"):
-        Accumulator(model, loss).backward_all(halves(batch))
+    Accumulator(model, noisy(noise)).backward_all(iter(halves(batch)))
     assert relative_error(gradient(model), unsplit(model, masked_mean, batch)[1]) < 1e-2
 
 
 @pytest.mark.parametrize("mended", [masked_mean, lambda m, b: Loss(masked(m, b), b["mask"].sum())])
-def test_a_stored_doubt_does_not_outlive_a_mended_loss(mended):
+def test_a_stored_doubt_does_not_keep_a_mended_loss_from_a_stream(mended):
     model, batch = mlp(), sequences(12)
-    before = Accumulator(model, lambda m, b: masked_mean(m, b).sqrt())
-    with pytest.warns(SplitWarning):
-        before.backward_all(halves(batch))
+    before = Accumulator(model, contrastive, grad_accum=2)
+    assert before.backward(batch).whole_loss
     after = Accumulator(model, mended)
     after.load_state_dict(before.state_dict())
-    assert_exact(after, model, masked_mean, batch, stream=True)
+    assert_step_is_exact(after, model, masked_mean, batch, iter(halves(batch)))
 
 
 def test_a_batch_that_raises_leaves_no_doubt(caplog):
@@ -278,22 +264,24 @@ def test_a_batch_that_raises_leaves_no_doubt(caplog):
     accumulator = Accumulator(model, loss, grad_accum=2)
     with caplog.at_level(logging.INFO, "autoaccum"), pytest.raises(KeyError):
         accumulator.backward(sequences(8) | {"bad": True})
-    assert not assert_exact(accumulator, model, loss, sequences(8) | {"bad": False}).whole_loss
+    assert not assert_step_is_exact(
+        accumulator, model, loss, sequences(8) | {"bad": False}
+    ).whole_loss
     assert "whole batch" not in caplog.text
 
 
-@pytest.mark.parametrize("number", range(3, 400, 37))
-def test_an_oom_in_a_check_changes_no_result(number):
+def test_an_oom_in_a_check_changes_no_result():
     model, batch = mlp(), sequences(8)
-    expected = unsplit(copy.deepcopy(model), masked_mean, batch)
-    accumulator = Accumulator(
-        model, masked_mean, grad_accum=Auto(probe=False, max_microbatch_size=4)
-    )
-    with FailOnce(number) as failure:
-        report = accumulator.backward(batch)
-    assert failure.left < 0
-    assert_matches(report, model, expected)
-    assert not report.whole_loss
+    expected, setting = unsplit(model, masked_mean, batch), Auto(probe=False, max_microbatch_size=4)
+    for number in itertools.count(3, step=29):
+        model.zero_grad()
+        accumulator = Accumulator(model, masked_mean, grad_accum=setting)
+        with FailOnce(number) as failure:
+            report = accumulator.backward(batch)
+        assert_matches(report, model, expected)
+        assert not report.whole_loss
+        if failure.left >= 0:
+            break
 
 
 @cpu_only

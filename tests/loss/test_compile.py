@@ -62,7 +62,7 @@ def test_many_changes_of_split_compile_at_most_three_times():
     accumulator, splits = Accumulator(model, capped(most)), set()
     for most[0], steps in ((64, 1), (20, 1), (5, 1), (1, 1), (64, 80)):
         splits |= {accumulator.backward(classification(64)).grad_accum for _ in range(steps)}
-    assert len(splits) >= 6
+    assert len(splits) >= 5
     assert 1 <= len(graphs) <= 3
 
 

@@ -2,7 +2,6 @@
 training, on a few samples, or until something changes. Any warning fails these tests."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 from torch.distributions import Normal
 from torch.nn import functional as F
 
-from autoaccum import Accumulator, SplitWarning
+from autoaccum import Accumulator
 from tests.loss.losses import entropy, masked, rows_of, sequences, squares
 from tests.support import classification, each_device, gradient, mlp, on_device, relative_error
 
@@ -227,16 +226,19 @@ def weighted_stack(model, b):
     return (terms * terms.new_tensor([1.0, 0.3])).sum()
 
 
-def squared_norm(model, b):
-    return (model(b["x"]) - b["t"]).norm() ** 2 / 100
-
-
 @batch_or_stream
-@pytest.mark.parametrize("compute_loss", [uncertainty_weights, weighted_stack, squared_norm])
+@pytest.mark.parametrize("compute_loss", [uncertainty_weights, weighted_stack])
 def test_a_loss_that_only_looks_coupled(compute_loss, stream):
     model = mlp()
     model.log_variances = nn.Parameter(on_device(torch.zeros(2).double()))
     train(model, compute_loss, [sequences(18) for _ in range(STEPS)], parts=2, stream=stream)
+
+
+def test_a_squared_norm():
+    def squared_norm(model, b):
+        return (model(b["x"]) - b["t"]).norm() ** 2 / 100
+
+    train(mlp(), squared_norm, [sequences(18) for _ in range(STEPS)], parts=2)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
@@ -295,20 +297,17 @@ class Recurrent(nn.Module):
 
 @pytest.mark.parametrize("layer", [Experts, Recurrent])
 @pytest.mark.parametrize("parts", [2, 8])
-def test_coupling_inside_a_layer_is_exact_or_warned_about(layer, parts):
+def test_coupling_inside_a_layer_is_exact(layer, parts):
     def compute_loss(model, batch):
         return losses_of(model, batch).mean()
 
     model = mlp(between=[layer()])
     twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
     accumulator = Accumulator(model, compute_loss, grad_accum=parts)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", SplitWarning)
-        for step, batch in enumerate(labelled(16)):
-            twin.load_state_dict(model.state_dict())
-            expected = plain_gradient(compute_loss(twin, on_device(batch)), [*twin.parameters()])
-            optimizer.zero_grad()
-            accumulator.backward(batch)
-            warned = any(issubclass(warning.category, SplitWarning) for warning in caught)
-            assert warned or relative_error(gradient(model), expected) <= 1e-9, f"step {step}"
-            optimizer.step()
+    for step, batch in enumerate(labelled(16)):
+        twin.load_state_dict(model.state_dict())
+        expected = plain_gradient(compute_loss(twin, on_device(batch)), [*twin.parameters()])
+        optimizer.zero_grad()
+        accumulator.backward(batch)
+        assert relative_error(gradient(model), expected) <= 1e-9, f"step {step}"
+        optimizer.step()

@@ -1,23 +1,29 @@
-"""Every loss gets the unsplit batch's gradient and value, or in a stream a warning."""
+"""Every loss gets the unsplit batch's gradient and value, or is refused in a stream."""
 
 import functools
 import math
 import random
-import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from autoaccum import Accumulator, Loss, SplitWarning
+from autoaccum import Accumulator, Loss
 from tests.loss.losses import (
     LOSSES,
+    assert_step_is_exact,
+    contrastive,
     entropy,
+    halves,
     in_batch_negatives,
+    in_batches,
     masked,
+    mean_by_samples,
+    pairs,
     penalty,
     plain,
+    refused,
     rows_of,
     sequences,
     squares,
@@ -39,7 +45,16 @@ from tests.support import (
 )
 
 device = each_device()
-every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+every_loss = pytest.mark.parametrize("name", LOSSES)
+
+# These run in whole-batch mode. All the others in `LOSSES` must run in one pass.
+LOOPS = {"stack of samples", "loop over samples"}
+BRANCHES = {
+    *("optional term", "optional sum over length", "optional selection"),
+    *("sum over length, or zero", "zero when empty", "constant when empty"),
+}
+WHOLE = LOOPS | BRANCHES | {"gradient penalty"}
+REFUSED_IN_A_STREAM = BRANCHES | {"gradient penalty", "mean, then sum"}
 
 
 def double(values):
@@ -47,34 +62,70 @@ def double(values):
 
 
 @every_loss
-def test_a_split_batch(loss):
-    model, batch = mlp(), sequences(11, empty=(6, 7, 8))
-    expected = unsplit(model, plain(loss), batch)
+def test_a_split_batch(name):
+    model, loss, batch = mlp(), LOSSES[name], sequences(11, empty=(6, 7, 8))
     for parts in (1, 4, 11):
         accumulator = Accumulator(model, loss, grad_accum=parts)
         for _ in range(1 + (parts < 11)):  # The second step starts with what the first has learned.
-            model.zero_grad()
-            report = accumulator.backward(batch)
-            assert_matches(report, model, expected)
-            assert not report.whole_loss
+            report = assert_step_is_exact(accumulator, model, plain(loss), batch)
+            assert name in WHOLE or not report.whole_loss
+
+
+def uneven_batches():
+    batch = sequences(14, empty=(6, 7, 8))
+    return batch, in_batches(batch, 6, 2, 5, 1)
 
 
 @every_loss
-def test_a_stream_of_batches_and_its_evaluation(loss):
-    model, batch = mlp(), sequences(14, empty=(6, 7, 8))
+@pytest.mark.parametrize("grad_accum", ["auto", 2], ids=["joined", "one by one"])
+def test_a_list_of_batches(name, grad_accum):
+    model, loss, (batch, batches) = mlp(), LOSSES[name], uneven_batches()
     expected = unsplit(model, plain(loss), batch)
-    batches = [rows_of(batch, *span) for span in ((0, 6), (6, 8), (8, 13), (13, 14))]
     cap(model[0], 5, "backward")
-    accumulator = Accumulator(model, loss, memory_limit="1GiB")
-    assert_matches(accumulator.backward_all(iter(batches)), model, expected)
-    assert relative_error(accumulator.evaluate(batches).loss, expected[0]) < 1e-9
+    report = Accumulator(model, loss, grad_accum=grad_accum).backward_all(batches)
+    assert_matches(report, model, expected)
+    assert name in WHOLE or not report.whole_loss
+
+
+@pytest.mark.parametrize("name", [name for name in LOSSES if name not in REFUSED_IN_A_STREAM])
+def test_a_stream_of_batches(name):
+    model, loss, (batch, batches) = mlp(), LOSSES[name], uneven_batches()
+    expected = unsplit(model, plain(loss), batch)
+    cap(model[0], 5, "backward")
+    report = Accumulator(model, loss).backward_all(iter(batches))
+    assert_matches(report, model, expected)
+    assert not report.whole_loss
+
+
+@pytest.mark.parametrize("name", sorted(REFUSED_IN_A_STREAM))
+def test_a_stream_refuses_what_it_cannot_add_up(name):
+    model = mlp()
+    with refused("A stream is read once"):
+        Accumulator(model, LOSSES[name]).backward_all(iter(uneven_batches()[1]))
+    assert not gradient(model).any()
+
+
+@pytest.mark.parametrize("name", [name for name in LOSSES if name not in WHOLE - LOOPS])
+def test_evaluation_takes_its_batches_as_one(name):
+    model, loss, (batch, batches) = mlp(), LOSSES[name], uneven_batches()
+    expected = unsplit(model, plain(loss), batch)[0]
+    cap(model[0], 4)
+    report = Accumulator(model, loss).evaluate(batches)
+    assert relative_error(report.loss, expected) < 1e-9
+    assert name in WHOLE or not report.whole_loss
+
+
+@pytest.mark.parametrize("name", sorted(BRANCHES))
+def test_evaluation_averages_batches_that_take_different_branches(name):
+    model, loss, (_, batches) = mlp(), LOSSES[name], uneven_batches()
+    report = Accumulator(model, loss).evaluate(batches)
+    assert relative_error(report.loss, mean_by_samples(model, loss, batches)) < 1e-9
 
 
 @every_loss
-def test_a_batch_that_starts_with_nothing_to_count(loss):
-    model, batch = mlp(), sequences(12, empty=range(6))
-    expected = unsplit(model, plain(loss), batch)
-    assert_matches(Accumulator(model, loss, grad_accum=4).backward(batch), model, expected)
+def test_a_batch_that_starts_with_nothing_to_count(name):
+    model, loss, batch = mlp(), LOSSES[name], sequences(12, empty=range(6))
+    assert_step_is_exact(Accumulator(model, loss, grad_accum=4), model, plain(loss), batch)
 
 
 @pytest.mark.parametrize(
@@ -217,63 +268,64 @@ def dice(model, b):
     return 1 - 2 * (p * b["t"]).sum() / (p.sum() + b["t"].sum())
 
 
-def pairs(b):
-    return b["x"][:, 0], b["x"][:, 1]
-
-
-COUPLED = {
+SUMS = {
     "rmse": lambda m, b: squares(m, b).mean().sqrt(),
     "dice": dice,
-    "custom node": lambda m, b: Opaque.apply(entropy(m, b)),
-    "in-batch negatives": lambda m, b: in_batch_negatives(m, pairs(b)),
-    "negatives with noise": lambda m, b: in_batch_negatives(
-        m, pairs({"x": b["x"] + torch.randn_like(b["x"])})
-    ),
-    "negatives beside an idle draw": lambda m, b: (
-        in_batch_negatives(m, pairs(b)) + 0 * random.random()
-    ),
-    "negatives not yet weighted": lambda m, b: (
-        entropy(m, b) + 0.0 * in_batch_negatives(m, pairs(b))
-    ),
-    "interleaved pairs": lambda m, b: in_batch_negatives(m, b["x"][:, 0].view(-1, 2, 4).unbind(1)),
-    "per-class dice": lambda m, b: 1e3 * entropy(m, b) + (1 / m(b["x"]).exp().sum((0, 1))).mean(),
-    "normalised inside": lambda m, b: (squares(m, b) * b["mask"] / b["mask"].sum()).sum(),
     "times a reciprocal count": lambda m, b: masked(m, b) * (1 / b["mask"].sum()),
+    "times a share": lambda m, b: squares(m, b).mean() * b["mask"].double().mean(),
+    "another's count": lambda m, b: squares(m, b).sum() / b["mask"].sum().clamp(min=1),
+}
+COUPLED = {
+    "in-batch negatives": contrastive,
+    "negatives with noise": lambda m, b: contrastive(m, {"x": b["x"] + torch.randn_like(b["x"])}),
+    "negatives beside an idle draw": lambda m, b: contrastive(m, b) + 0 * random.random(),
+    "negatives not yet weighted": lambda m, b: entropy(m, b) + 0.0 * contrastive(m, b),
+    "interleaved pairs": lambda m, b: in_batch_negatives(m, b["x"][:, 0].view(-1, 2, 4).unbind(1)),
+    "normalised inside": lambda m, b: (squares(m, b) * b["mask"] / b["mask"].sum()).sum(),
     "only whole": lambda m, b: (
         squares(m, b).view(-1, 16).sum(1).topk(1 + (len(b["x"]) > 4)).values.mean()
     ),
     "batch variance": lambda m, b: entropy(m, b) + m(b["x"]).var(0).mean(),
+    "variance of no weight": lambda m, b: entropy(m, b) + 0.0 * squares(m, b).var(0).mean(),
     "normalised targets": lambda m, b: F.mse_loss(m(b["x"]), b["t"] - b["t"].mean(0)),
+    "optional mean of all": lambda m, b: (
+        entropy(m, b) + ((squares(m, b) * b["mask"]).mean() if b["mask"].any() else 0)
+    ),
 }
 
 
-def assert_runs_whole_and_warns_in_a_stream(loss, batch, match):
-    model = mlp()
-    accumulator = Accumulator(model, loss, grad_accum=3)
-    torch.manual_seed(1)
-    report = accumulator.backward(batch)
-    torch.manual_seed(1)
-    assert_matches(report, model, unsplit(model, loss, batch))
-    assert report.whole_loss
-    with pytest.warns(SplitWarning, match=match) as caught:
-        for _ in range(2):
-            accumulator.backward_all([batch, batch])
-    assert len(caught) == 1
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("loss", SUMS.values(), ids=SUMS)
+@pytest.mark.parametrize("empty", [(), (6, 7, 8), range(6)])
+def test_any_function_of_sums_runs_in_one_pass(loss, empty):
+    model, batch = mlp(), sequences(12, empty=empty)
+    accumulator = Accumulator(model, loss, grad_accum=4)
+    for batches in ([batch], halves(batch), iter(halves(batch))):
+        assert not assert_step_is_exact(accumulator, model, loss, batch, batches).whole_loss
+    evaluated = accumulator.evaluate(halves(batch))
+    assert relative_error(evaluated.loss, loss(model, on_device(batch))) < 1e-9
 
 
 @pytest.mark.parametrize("loss", COUPLED.values(), ids=COUPLED)
-def test_a_coupled_loss_is_exact_in_one_batch_and_warns_once_in_a_stream(loss):
-    cures = r"one loader batch.*Loss\(total, count\).*reduction="
-    assert_runs_whole_and_warns_in_a_stream(loss, sequences(12), cures)
+def test_a_coupled_loss_is_exact_in_a_batch_or_a_list_and_refused_in_a_stream(loss):
+    model, batch = mlp(), sequences(24, empty=range(16, 24))
+    for batches in ([batch], halves(batch)):
+        model.zero_grad()
+        torch.manual_seed(1)
+        report = Accumulator(model, loss, grad_accum=3).backward_all(batches)
+        torch.manual_seed(1)
+        assert_matches(report, model, unsplit(model, loss, batch))
+        assert report.whole_loss
+    with refused(r"Pass a list.*one loader batch.*Loss\(total, count\).*reduction="):
+        Accumulator(model, loss, grad_accum=3).backward_all(iter(halves(batch)))
 
 
-@pytest.mark.parametrize("empty", [(6, 7, 8), range(6)])
-def test_a_clamped_count_with_no_mask_to_check_it(empty):
+def test_a_loss_that_passes_through_a_custom_function_runs_whole():
     def loss(model, batch):
-        return squares(model, batch).sum() / batch["mask"].sum().clamp(min=1)
+        return Opaque.apply(entropy(model, batch))
 
-    assert_runs_whole_and_warns_in_a_stream(loss, sequences(9, empty=empty), "clamped|in parts")
+    model, batch = mlp(), sequences(12)
+    accumulator = Accumulator(model, loss, grad_accum=3)
+    assert assert_step_is_exact(accumulator, model, loss, batch).whole_loss
 
 
 def test_in_batch_negatives_are_exact_even_if_only_one_sample_fits():
@@ -294,25 +346,8 @@ def test_a_term_that_joins_later_gets_a_check_of_its_own():
     assert_matches(accumulator.backward(batch), model, unsplit(model, loss, batch))
 
 
-def test_a_term_of_weight_zero_is_not_taken_for_a_penalty():
-    def loss(model, batch):
-        return entropy(model, batch) + 0.0 * squares(model, batch).var(0).mean()
-
-    assert_runs_whole_and_warns_in_a_stream(loss, sequences(12), "couple the samples")
-
-
-def test_an_optional_mean_over_all_samples():
-    def loss(model, b):
-        return entropy(model, b) + (
-            (squares(model, b) * b["mask"]).mean() if b["mask"].any() else 0
-        )
-
-    batch = sequences(9, empty=(6, 7, 8))
-    assert_runs_whole_and_warns_in_a_stream(loss, batch, "left out of some|in parts")
-
-
 @pytest.mark.parametrize(("reduction", "reduce"), [("mean", torch.mean), ("sum", torch.sum)])
-def test_reduction_overrides_the_graph(reduction, reduce):
+def test_a_declared_reduction_replaces_the_record(reduction, reduce):
     def loss(model, batch):
         return Opaque.apply(reduce(squares(model, batch)))
 
@@ -326,6 +361,18 @@ def test_reduction_overrides_the_graph(reduction, reduce):
         )
         < 1e-9
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["ignored labels", "class weights", "masked mean, clamped", "selected elements"]
+)
+def test_a_declared_mean_uses_the_count_that_shows(name):
+    model, loss, batch = mlp(), LOSSES[name], sequences(12, empty=(0, 1, 2))
+    accumulator = Accumulator(model, loss, grad_accum=4, reduction="mean")
+    for batches in ([batch], halves(batch), iter(halves(batch))):
+        assert not assert_step_is_exact(accumulator, model, loss, batch, batches).whole_loss
+    evaluated = accumulator.evaluate(halves(batch))
+    assert relative_error(evaluated.loss, loss(model, on_device(batch))) < 1e-9
 
 
 @functools.cache
@@ -355,12 +402,9 @@ RANDOM = {
 
 
 @pytest.mark.parametrize("loss", RANDOM.values(), ids=RANDOM)
-def test_a_random_loss_raises_no_false_alarm(loss):
+def test_a_random_loss_runs_in_one_pass(loss):
     model = mlp(between=[nn.Dropout()])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        Accumulator(model, loss, grad_accum=3).backward(sequences(12))
-    assert not caught
+    assert not Accumulator(model, loss, grad_accum=3).backward(sequences(12)).whole_loss
 
 
 def test_terms_with_proportional_counts_take_one_pass():
@@ -378,25 +422,26 @@ def test_terms_with_proportional_counts_take_one_pass():
     assert calls == [3, 3, 2]
 
 
-def test_a_declared_loss_gets_no_warning():
+def test_a_declared_loss_is_taken_on_trust():
     def loss(model, batch):
-        return Loss(in_batch_negatives(model, pairs(batch)) * len(batch["x"]), len(batch["x"]))
+        return Loss(contrastive(model, batch) * len(batch["x"]), len(batch["x"]))
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        Accumulator(mlp(), loss, grad_accum=2).backward(sequences(8))
-    assert not caught
+    def by_halves(model, batch):
+        return sum(contrastive(model, half) for half in halves(batch)) / 2
+
+    model = mlp()
+    assert_step_is_exact(Accumulator(model, loss, grad_accum=2), model, by_halves, sequences(8))
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("container", "batches"), [(list, 1), (list, 2), (iter, 2)])
 @pytest.mark.parametrize(
     "name", ["ignored labels", "label smoothing", "mse", "masked mean, clamped", "sum", "declared"]
 )
 @cpu_only
-def test_the_host_never_reads_from_the_device(name, stream):
+def test_the_host_never_reads_from_the_device(name, container, batches):
     """A meta tensor has no value, so any synchronisation would raise."""
     model = mlp().to("meta")
     accumulator = Accumulator(model, LOSSES[name], grad_accum=3)
-    report = accumulator.backward_all([sequences(9)] * (1 + stream))
+    report = accumulator.backward_all(container([sequences(9)] * batches))
     assert report.loss.is_meta
     assert all(parameter.grad.is_meta for parameter in model.parameters())

@@ -1,12 +1,11 @@
 import copy
-import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from autoaccum import Accumulator, Loss, SplitWarning, TwoStage, verify
+from autoaccum import Accumulator, Loss, TwoStage, verify
 from tests.support import (
     NO_PROBE,
     assert_matches,
@@ -101,7 +100,7 @@ def case(name):
 def test_each_name_has_its_value_for_the_whole_batch(name, grad_accum):
     model, loss = mlp(), case(name)
     accumulator = Accumulator(model, loss, grad_accum=grad_accum)
-    for seed in range(5 if name in ("detached", "metrics") else 1):  # The fifth has no check.
+    for seed in range(2):  # The second step has no check.
         batch = ragged(seed=seed)
         expected = unsplit(model, lambda *call: trained(loss(*call)), batch)
         model.zero_grad()
@@ -111,11 +110,13 @@ def test_each_name_has_its_value_for_the_whole_batch(name, grad_accum):
         assert report.whole_loss == (name == "coupled" and grad_accum > 1)
 
 
-@pytest.mark.parametrize("call", ["backward_all", "evaluate"])
+@pytest.mark.parametrize(
+    ("call", "container"), [("backward_all", list), ("backward_all", iter), ("evaluate", iter)]
+)
 @pytest.mark.parametrize("name", ["different counts", "untrained", "detached", "metrics"])
-def test_several_batches_count_as_one(name, call):
+def test_several_batches_count_as_one(name, call, container):
     model, loss, (x, y) = mlp(), case(name), ragged(18)
-    batches = zip(x.split(8), y.split(8), strict=True)
+    batches = container(zip(x.split(8), y.split(8), strict=True))
     report = getattr(Accumulator(model, loss, grad_accum=2), call)(batches)
     assert_names(report, model, loss, (x, y))
 
@@ -128,7 +129,7 @@ def test_a_retry_counts_nothing_twice():
     assert_names(report, model, loss, batch)
 
 
-def test_what_a_check_has_learned_is_saved():
+def test_names_are_right_after_resuming():
     model, loss = mlp(), case("detached")
     first, second = (Accumulator(model, loss, grad_accum=3) for _ in range(2))
     for seed in range(3):
@@ -148,20 +149,19 @@ def test_a_declared_reduction_holds_for_what_is_trained(call):
     assert_names(getattr(accumulator, call)(batches), model, loss, batch)
 
 
-def test_a_reported_value_that_does_not_add_up_warns_and_costs_no_pass():
+def test_a_reported_value_that_is_no_function_of_sums_sends_the_step_whole():
     def loss(model, batch):
         return {"loss": (f := figures(model, batch))["ce"], "largest": f["largest"]}
 
     model, batch = mlp(), ragged()
     expected = unsplit(model, lambda *call: loss(*call)["loss"], batch)
     accumulator = Accumulator(model, loss, grad_accum=3)
-    with pytest.warns(SplitWarning, match="'largest' is only approximate"):
-        report = accumulator.backward(batch)
+    report = accumulator.backward(batch)
     assert_matches(report, model, expected)
-    assert not report.whole_loss
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        accumulator.backward(batch)
+    assert_names(report, model, loss, batch)
+    assert report.whole_loss
+    with pytest.raises(ValueError, match=r"named loss 'largest'.*among the extra outputs"):
+        Accumulator(model, loss).backward_all(iter([batch, batch]))
 
 
 @pytest.mark.parametrize("grad_accum", [1, 3])

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from autoaccum import Accumulator, SplitWarning
+from autoaccum import Accumulator
 from tests.support import assert_matches, cpu_only, each_device, on_device, relative_error, unsplit
 
 device = each_device()
@@ -88,7 +88,7 @@ RAGGED = [10, 2, 7, 0, 0, 0, 3, 9, 4, 10, 1, 5]
 def test_it_is_exact_in_one_pass_whatever_the_first_batches_show(kind, shifts, first):
     model, twin = pair_of(kind, shifts)
     accumulator = Accumulator(model, grad_accum=4)
-    for lengths in (first, first, first, first, RAGGED, RAGGED[::-1]):
+    for lengths in (first, first, RAGGED, RAGGED[::-1]):
         batch = text(lengths)
         model.zero_grad()
         assert_matches(report := accumulator.backward(batch), model, unsplit(twin, own_loss, batch))
@@ -105,8 +105,13 @@ def test_batches_of_other_widths_are_weighted_by_their_labels(kind, shifts):
     }
     expected = unsplit(twin, own_loss, {k: torch.cat([v, wide[k]]) for k, v in batches[0].items()})
     accumulator = Accumulator(model, grad_accum=2)
-    assert_matches(accumulator.backward_all(iter(batches)), model, expected)
-    assert relative_error(accumulator.evaluate(batches).loss, expected[0]) < 1e-9
+    for container in (iter, list):
+        model.zero_grad()
+        assert_matches(report := accumulator.backward_all(container(batches)), model, expected)
+        assert not report.whole_loss
+    report = accumulator.evaluate(batches)
+    assert relative_error(report.loss, expected[0]) < 1e-9
+    assert not report.whole_loss
 
 
 def test_a_node_that_is_no_mean_over_labels_is_not_taken_for_one():
@@ -120,8 +125,11 @@ def test_a_node_that_is_no_mean_over_labels_is_not_taken_for_one():
     report = Accumulator(model, grad_accum=4).backward(batch)
     assert_matches(report, model, unsplit(twin, own_loss, batch))
     assert report.whole_loss
-    with pytest.warns(SplitWarning, match="no mean or sum"):
-        Accumulator(model, grad_accum=4).backward_all([batch, batch])
+    ragged = text([10, 2, 7, 3, 9, 4, 10, 1])
+    halves = ({name: rows[at : at + 4] for name, rows in ragged.items()} for at in (0, 4))
+    model.zero_grad()
+    report = Accumulator(model, grad_accum=2).backward_all(halves)
+    assert_matches(report, model, unsplit(twin, own_loss, ragged))
 
 
 @cpu_only

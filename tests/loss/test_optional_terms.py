@@ -1,13 +1,13 @@
-"""`sum(terms) / len(terms)`, where an `if` leaves a term out of some parts between two checks."""
+"""`sum(terms) / len(terms)`, where an `if` leaves a term out of some micro-batches."""
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from autoaccum import Accumulator, SplitWarning
-from tests.loss.losses import rows_of
-from tests.support import assert_matches, each_device, on_device, unsplit
+from autoaccum import Accumulator
+from tests.loss.losses import assert_step_is_exact, halves, refused
+from tests.support import each_device, on_device
 
 device = each_device()
 
@@ -40,38 +40,28 @@ def partly_labelled(labelled):
     return {"x": torch.randn(16, 4).double(), "y": labels, "mask": mask}
 
 
-def halves(batch):
-    return [rows_of(batch, 0, 8), rows_of(batch, 8, None)]
+@each_first_term
+@each_start
+@pytest.mark.parametrize("count", [len, lambda terms: 2], ids=["by len", "by 2"])
+@pytest.mark.parametrize("is_list", [False, True], ids=["batch", "list"])
+def test_batches_in_hand_are_exact(first, at_first, count, is_list):
+    model, loss = on_device(nn.Linear(4, 3).double()), averaged(first, count)
+    accumulator = Accumulator(model, loss, grad_accum=2)
+    for labelled in (at_first, 16, 8, 8):
+        batch = partly_labelled(labelled)
+        report = assert_step_is_exact(
+            accumulator, model, loss, batch, halves(batch) if is_list else [batch]
+        )
+        assert report.whole_loss == (labelled == 8)
 
 
 @each_first_term
 @each_start
-def test_a_batch_is_exact(first, at_first):
+def test_a_stream_is_exact_until_its_batches_take_different_branches(first, at_first):
     model, loss = on_device(nn.Linear(4, 3).double()), averaged(first)
-    accumulator = Accumulator(model, loss, grad_accum=2)
-    for labelled in (at_first, 16, 16, 16, 16, 8, 8):
+    accumulator = Accumulator(model, loss)
+    for labelled in (at_first, 16):
         batch = partly_labelled(labelled)
-        model.zero_grad()
-        assert_matches(accumulator.backward(batch), model, unsplit(model, loss, batch))
-
-
-@each_first_term
-@each_start
-def test_a_stream_warns(first, at_first):
-    accumulator = Accumulator(on_device(nn.Linear(4, 3).double()), averaged(first))
-    for labelled in (at_first, 16, 16, 16, 16):
-        accumulator.backward_all(halves(partly_labelled(labelled)))
-    with pytest.warns(SplitWarning):
-        accumulator.backward_all(halves(partly_labelled(8)))
-
-
-@each_first_term
-def test_a_constant_divisor_keeps_one_pass(first):
-    model, loss = on_device(nn.Linear(4, 3).double()), averaged(first, count=lambda terms: 2)
-    accumulator = Accumulator(model, loss, grad_accum=2)
-    for labelled in (16, 16, 16, 16, 16, 8, 8):
-        batch = partly_labelled(labelled)
-        model.zero_grad()
-        report = accumulator.backward(batch)
-        assert_matches(report, model, unsplit(model, loss, batch))
-        assert not report.whole_loss
+        assert_step_is_exact(accumulator, model, loss, batch, iter(halves(batch)))
+    with refused("different branches"):
+        accumulator.backward_all(iter(halves(partly_labelled(8))))
