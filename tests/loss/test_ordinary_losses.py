@@ -139,7 +139,7 @@ OTHERS = {
     "root of the length": lambda m, b: by_sample(m, b).sum() / math.sqrt(len(b["x"])),
     "dot product": lambda m, b: by_sample(m, b) @ b["w"] / b["w"].sum(),
     "first rows": lambda m, b: by_sample(m, b)[:6].mean(),
-    "complex mean": lambda m, b: torch.fft.fft(m(b["x"])).mean(0).abs().sum(),
+    "complex mean": lambda m, b: torch.complex(m(b["x"]), b["t"]).mean(0).abs().sum(),
     "balanced classes": lambda m, b: entropy(
         m, b, weight=1 / (b["y"].bincount(minlength=3).double() + 1)
     ),
