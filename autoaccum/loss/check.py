@@ -191,9 +191,9 @@ class Check:
             self._answers = self._answers or record.answers()
             if is_declared(record):
                 return [small]
-            self._pairs_by_position = True  # If it raises now, as `x.view(2, -1)` does.
+            self._pairs_by_position = pairs_by_position(record, few, if_odd_fails=True)
             large = self._try(partial(self._record, _Part(second, slice(0, many))))
-            self._pairs_by_position = pairs_by_position(record, few)
+            self._pairs_by_position = pairs_by_position(record, few, if_odd_fails=False)
             if large:
                 return [small, large]
         part = _Part(batch, slice(0, batch.samples) if batch.refusal else slice(row, row + 1))
@@ -409,7 +409,7 @@ class _Observer:
 
     def compare(self, reference: list[_Part], candidate: list[_Part], is_loose: bool) -> Verdict:
         # One pass scales its gradients afterwards, which a backward that clips them would spoil.
-        runs = partial(self._observe, reference, 1), partial(self._observe, candidate, 2)
+        runs = partial(self._observe, reference, 1), partial(self._observe, candidate, 4)
         return compare(*runs, self._check._start, is_loose, self._check._strategy)
 
     def _observe(self, parts: list[_Part], scale: int) -> Observation | None:

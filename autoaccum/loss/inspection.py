@@ -431,15 +431,17 @@ def declared_form(record: Record) -> Form | None:
     return _declared_forms[record.key]
 
 
-def pairs_by_position(record: Record, samples: int) -> bool:
+def pairs_by_position(record: Record, samples: int, if_odd_fails: bool) -> bool:
     """Whether the loss takes the batch apart as `chosen, rejected = scores.chunk(2)` does."""
     for node in record.nodes:
-        if node.name in ("chunk", "__getitem__") and node.parents[0].shape[:1] == (samples,):
-            index = node.args[1] if node.name == "__getitem__" else slice(None)
-            first = index[0] if isinstance(index, tuple) and index else index
-            is_slice = isinstance(first, slice) and node.shape[0] != samples
-            if is_slice and (node.name != "chunk" or 0 in _dimensions(node, 1 << 16)):
-                return True
+        if not node.parents or node.parents[0].shape[:1] != (samples,):
+            continue
+        is_cut = node.name in _CUTS or (node.name == "__getitem__" and _slices_of(node))
+        is_part = len(node.shape) == len(node.parents[0].shape) and node.shape[0] != samples
+        # Only its failure on an odd number tells `x.view(2, -1)` from `x.view(len(x), -1)`.
+        is_halved = if_odd_fails and node.name in _SHAPING and node.shape[:2] == (2, 1)
+        if (is_cut and is_part) or is_halved:
+            return True
     return False
 
 

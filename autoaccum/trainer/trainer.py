@@ -270,7 +270,7 @@ class Trainer:
         clock, data, saver = self._clock, self._data, self._saver
         for batches in data.steps(clock.epoch, clock.epoch_step, self._interrupts):
             # If the run is over, any batches are from a loader that is longer than it claims.
-            if over or (batches is None and self._strategy.size == 1):
+            if over or self._has_ended(batches):
                 break
             if not self._train_step(data.no_batches() if batches is None else batches):
                 break
@@ -283,6 +283,13 @@ class Trainer:
             if over and self._must_leave(over):
                 return
         self._end_epoch()
+
+    def _has_ended(self, batches: object) -> bool:
+        """Whether no rank has any more. Within the length that loaders claim, nobody is asked."""
+        strategy = self._strategy
+        if strategy.size > 1 and self._clock.epoch_step >= (self._data.epoch_steps or 0):
+            return not strategy.any(batches is not None)
+        return batches is None and strategy.size == 1
 
     def _train_step(self, batches: Iterable[Any]) -> bool:
         """A rank whose data has ended takes part until all have. False once they have."""

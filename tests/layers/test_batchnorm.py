@@ -385,7 +385,7 @@ def test_a_subclass_is_not_compiled_again_at_each_step(listing):
 
 def test_verify_finds_a_coupled_loss_through_compiled_groups(listing):
     def loss(model, batch):
-        return model(batch[0]).square().mean().sqrt()
+        return model(batch[0]).var(0).sum()
 
     model = torch.compile(normalised(), backend=listing)
     assert verify(model, classification(12), batchnorm_group=4)

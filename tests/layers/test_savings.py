@@ -55,7 +55,7 @@ def assert_same(model, reference, tolerance=1e-9):
 def at_level(model, level, host_room=2**30):
     tracked, blocks = TrackedModel(model, None, "fp32"), repeated_blocks(model)
     saving = Saving.at(level, None, blocks, tracked.device.type == "cuda")
-    return saving.applied(model, tracked.snapshot, lambda: host_room, AssertionError)
+    return saving.applied(model, tracked.snapshot, lambda: host_room)
 
 
 @pytest.mark.parametrize("level", [3, savings.ALL_BLOCKS, *range(savings.NESTED, 13)])

@@ -53,8 +53,8 @@ BRANCHES = {
     *("optional term", "optional sum over length", "optional selection"),
     *("sum over length, or zero", "zero when empty", "constant when empty"),
 }
-WHOLE = LOOPS | BRANCHES | {"gradient penalty"}
-REFUSED_IN_A_STREAM = BRANCHES | {"gradient penalty", "mean, then sum"}
+WHOLE = LOOPS | BRANCHES
+REFUSED_IN_A_STREAM = BRANCHES | {"mean, then sum"}
 
 
 def double(values):
