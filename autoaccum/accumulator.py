@@ -137,9 +137,8 @@ class Accumulator:
             kind = EvaluateInStages if self._in_stages else Evaluate
             is_one = isinstance(batches, list | tuple) and len(batches) == 1
             work = kind(self._objectives[1], on_outputs is not None, is_stream=not is_one)
-            step = Step(task, self._model, self.strategy, self.reader, outputs, None, not is_one)
-            step.hands_over_outputs = on_outputs is not None
-            with step:
+            parts = task, self._model, self.strategy, self.reader, outputs
+            with Step(*parts, is_stream=not is_one, hands_over_outputs=work.wants_outputs) as step:
                 for own in step.each_batch(iter(batches)):
                     work.take_in(step.run(work, own))
                     if on_outputs:

@@ -202,9 +202,11 @@ class Backward:
         if not (self._is_split or self._planner.gauge.passes_to_sample):
             _torch.backward(roots, grads)
             return
-        extra = self._strategy.extra_roots() if self._strategy.is_sharded else []
+        if self._strategy.is_sharded:
+            extra = self._strategy.extra_roots()
+            roots, grads = roots + extra, grads + list(map(torch.zeros_like, extra))
         with self.around(roots, more_follow):
-            _torch.backward(roots + extra, grads + list(map(torch.zeros_like, extra)))
+            _torch.backward(roots, grads)
 
     @contextlib.contextmanager
     def around(self, roots: list[Tensor], more_follow: bool = True) -> Iterator[None]:

@@ -65,7 +65,7 @@ class MemoryEstimate:
         table.min_width = 48
         for name, size in (
             ("Weights and buffers", self.weights),
-            ("GradStash", self.gradients),
+            ("Gradients", self.gradients),
             ("Optimizer state", self.optimizer_state),
             ("Activations, per sample", self.activations_per_sample),
             ("Activations, unsplit batch", self.activations_per_sample * self.batch_size),

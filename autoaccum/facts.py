@@ -42,7 +42,7 @@ class Facts(NamedTuple):
     # What rules out a faster way.
     untrimmable: frozenset[int] = frozenset()  # Kinds of padding.
     compilations: int = 0  # That trimmed widths have caused.
-    pairs_by_position: bool = False  # As `x.chunk(2)` does, whose pairs a join would change.
+    forbids_joining: bool = False  # It pairs samples by their places, or is declared and may.
     unsummed: frozenset[str] = frozenset()  # Named losses, if only they need the whole batch.
     differentiates: bool = False  # Whether the loss takes a gradient itself.
     changes_batch: bool | None = None  # Whether it has ever done that in place. None before it ran.

@@ -29,6 +29,7 @@ from autoaccum.whole_batch.runner import WholeBatch
 from autoaccum.whole_batch.trial import ChunkSpecs
 
 _END = object()
+_OTHER_CALLS = Doubt("it makes other calls on two samples")
 
 
 def is_check_due(step: int) -> bool:
@@ -63,11 +64,12 @@ class Step:
         outputs: Outputs,
         backward: Backward | None = None,
         is_stream: bool = False,
+        hands_over_outputs: bool = False,
     ) -> None:
         self._task, self._planner, self._objective = task, task.planner, task.objective
         self._model, self._strategy, self._reader = model, strategy, reader
         self._outputs, self._backward, self._is_stream = outputs, backward, is_stream
-        self.facts = task.facts
+        self.facts, self._hands_over_outputs = task.facts, hands_over_outputs
         self.most_parts = self.retries = self.batches_done = 0
         self.peak: int | None = None
         self.mode = Mode.UNSPLIT  # Of the latest attempt.
@@ -155,11 +157,7 @@ class Step:
                 second_try |= isinstance(outcome, Failure) and outcome.out_of_memory
                 for lesson in _of_all_ranks(outcome, self._strategy, self.read):
                     if isinstance(lesson, Doubt | Unchecked):
-                        doubt = (
-                            lesson
-                            if isinstance(lesson, Doubt)
-                            else Doubt("it makes other calls on two samples")
-                        )
+                        doubt = lesson if isinstance(lesson, Doubt) else _OTHER_CALLS
                         raise ValueError(self._task.messages.refusal(doubt, CLOSED["stream"]))
 
     def begin(self, work: Pass, batches: list[Batch]) -> Search:
@@ -181,9 +179,13 @@ class Step:
 
     def _arranged(self, given: list[Batch]) -> list[Batch]:
         """Several batches in hand are joined into one, where that changes nothing but the cuts."""
-        facts, model = self.facts, self._model
+        facts, model, is_declared = (
+            self.facts,
+            self._model,
+            self._objective and self._objective.reduction,
+        )
         takes_batch_statistics = self._reader.group != 1 or model.has_batch_statistics()
-        if takes_batch_statistics or facts.pairs_by_position:
+        if takes_batch_statistics or facts.forbids_joining or is_declared:
             return given
         needs_whole = bool(facts.whole_batch) or self._is_declared_whole()
         needs_whole &= not self._strategy.is_sharded
@@ -225,11 +227,8 @@ class Step:
         if batch.borrowed:
             return Cut(batch, split, ())
         may_trim = planner.trims and work.outputs_of and not self.facts.whole_batch
-        if (
-            may_trim
-            and type(batch.data) is not torch.Tensor
-            and (padding := self._padding_to_trim(batch))
-        ):
+        has_names = not batch.is_flat or type(batch.data) is dict  # A mask is known by its name.
+        if may_trim and has_names and (padding := self._padding_to_trim(batch)):
             assert isinstance(planner.setting, Auto)
             most_rows = planner.setting.max_microbatch_size
             groups = group_by_length(batch, padding, split, most_rows, self._model.device)
@@ -269,9 +268,7 @@ class Step:
 
     def _kind_of(self, padding: Padding) -> int:
         """An evaluation that hands over the model's outputs may see padding that others do not."""
-        return 2 * padding.kind + self.hands_over_outputs
-
-    hands_over_outputs = False
+        return 2 * padding.kind + self._hands_over_outputs
 
     def _is_declared_whole(self) -> bool:
         objective = self._objective
@@ -302,9 +299,10 @@ class Step:
                 return plan._replace(mode=Mode.WHOLE_BATCH, whole=self._whole)
             if facts.is_approximate:
                 return plan._replace(mode=Mode.APPROXIMATE)
-        parts = plan.idle + sum(len(cut.rows) for cut in plan.cuts)
-        is_first = facts.sums_first and parts > 1 and not self._is_stream
-        return plan._replace(mode=Mode.SUMS_FIRST if is_first else Mode.ONE_PASS)
+        if facts.sums_first and not self._is_stream:
+            if plan.idle + sum(len(cut.rows) for cut in plan.cuts) > 1:
+                return plan._replace(mode=Mode.SUMS_FIRST)
+        return plan._replace(mode=Mode.ONE_PASS)
 
     def _why_closed(self, plan: Plan) -> str | None:
         """What keeps whole-batch mode from being used at all, and the cure."""
@@ -337,10 +335,8 @@ class Step:
         objective, facts, self.mode = self._objective, self.facts, plan.mode
         load, is_split = 0.0, False
         for cut in plan.cuts:
-            load, is_split = (
-                max(load, load_of(cut.batch, cut.split.parts)),
-                is_split or len(cut.rows) > 1,
-            )
+            load = max(load, load_of(cut.batch, cut.split.parts))
+            is_split |= len(cut.rows) > 1
             if facts.changes_batch is not False or not self._is_first_attempt or self._is_stream:
                 cut.batch.keep_original(self._model.device)
         rise = self._planner.gauge.attempt(load or 1.0, (is_split, plan.saving))
@@ -390,11 +386,8 @@ class Step:
         if not is_recorded or (plan.mode is Mode.UNSPLIT and facts.whole_batch):
             return None
         for batch, _, rows, padding, _ in plan.cuts:
-            if (
-                rows
-                and not objective.reduction
-                and (not facts.forms or _has_new_sizes(batch, facts))
-            ):
+            is_new = not facts.forms or (not batch.is_flat and _has_new_sizes(batch, facts))
+            if rows and is_new and not objective.reduction:
                 return Unchecked(batch, rows[0])
             if batch is self._joined.get(True) and not facts.whole_batch:
                 padding = self._paddings[batch]  # We have added some, whether or not it is trimmed.
@@ -419,11 +412,7 @@ class Step:
                 was_changed = True
                 if len(cut.rows) > 1:
                     cut.batch.require_unchanged(shared_only=True)
-        if (
-            plan.cuts
-            and not self.facts.changes_batch
-            and self.facts.changes_batch is not was_changed
-        ):
+        if plan.cuts and self.facts.changes_batch not in (True, was_changed):
             self.facts = self.facts._replace(changes_batch=was_changed)
         if plan.mode is not Mode.UNSPLIT:
             self._task.messages.warn(plan, self.facts, self._model, self._whole)
@@ -520,7 +509,7 @@ class Step:
             return Learned(note=f"A packed row is not cut into documents, because {doubt.reason}.")
         if facts.whole_batch is None:
             changes = {"whole_batch": doubt.reason, "unsummed": doubt.only}
-            return Learned(changes | {"pairs_by_position": doubt.pairs_by_position})
+            return Learned(changes | {"forbids_joining": doubt.pairs_by_position})
         if plan.mode is Mode.WHOLE_BATCH:  # Evaluation took the other losses' sums beside it.
             return Learned({"unsummed": frozenset()})
         if closed := self._why_closed(plan):
@@ -535,9 +524,8 @@ class Step:
         self.peak = max(peak or 0, self.peak or 0) or None
         for cut in plan.cuts:
             batch, failed = cut.batch, search.failed.get(cut.batch)
-            self.most_parts = max(
-                self.most_parts, len(cut.rows) + plan.idle * (len(plan.cuts) == 1)
-            )
+            idle = plan.idle if len(plan.cuts) == 1 else 0
+            self.most_parts = max(self.most_parts, len(cut.rows) + idle)
             if not (batch.refusal or batch.borrowed):
                 planner.learned.note(batch, cut.split, failed[-1] if failed else None)
             if len(cut.rows) > 1 and self._backward:
@@ -568,7 +556,7 @@ def _of_all_ranks(lesson: Lesson, strategy: Strategy, read: Any) -> Iterable[Les
 
 def _has_new_sizes(batch: Batch, facts: Facts) -> bool:
     """A model may pad its samples to the largest, which shows only between unlike ones."""
-    sizes, (smallest, largest) = None if batch.is_flat else batch.sample_sizes(), facts.sample_sizes
+    sizes, (smallest, largest) = batch.sample_sizes(), facts.sample_sizes
     return sizes is not None and (sizes.min() < smallest or sizes.max() > largest)
 
 

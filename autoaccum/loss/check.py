@@ -45,7 +45,9 @@ from autoaccum.loss.objective import SAMPLES, SUM, Objective, Recording
 from autoaccum.loss.record import LOSS, Pretender, Record
 from autoaccum.loss.tape import Slopes, Totals, replay, seeds_for, unit_slopes
 from autoaccum.memory.oom import recognise
+from autoaccum.memory.tracker import uncounted
 from autoaccum.snapshot import RNGState, Snapshot
+from autoaccum.types import Loss
 
 logger = logging.getLogger("autoaccum")
 
@@ -159,8 +161,10 @@ class Check:
         form: Form | None = None,
         verdict: Verdict | None = None,
     ) -> Learned:
-        key = runs[0].read(counts, self._without).key
-        changes: dict[str, Any] = {"forms": {key: form or self._inspect(runs, counts)[0]}}
+        record = runs[0].read(counts, self._without)
+        changes: dict[str, Any] = {"forms": {record.key: form or self._inspect(runs, counts)[0]}}
+        if isinstance(runs[0].returned.terms[0], Loss):
+            changes["forbids_joining"] = True
         if counts:
             changes["counts"] = {request.outline or runs[0].outline(): counts}
         if (sizes := request.batch.sample_sizes()) is not None:
@@ -467,7 +471,8 @@ class _Observer:
                 with Deterministic():  # For what a `checkpoint` runs again.
                     backward(seeds_for(record, form, self._slopes, {}, check._strategy.size > 1))
             if self._outputs_of:
-                values |= self._read_outputs(on_host(outputs), part.rows)
+                with uncounted():
+                    values |= self._read_outputs(on_host(outputs), part.rows)
             recording.recorder.release()
             torch.clear_autocast_cache()
         if not any(

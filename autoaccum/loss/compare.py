@@ -14,7 +14,7 @@ from autoaccum import _torch
 from autoaccum.distributed.strategy import Strategy
 from autoaccum.grads import GradStash
 from autoaccum.loss.means import Number, read_at_once
-from autoaccum.memory.tracker import local_part
+from autoaccum.memory.tracker import local_part, uncounted
 from autoaccum.snapshot import Snapshot, seeded
 
 GRADIENT = "the gradient"
@@ -114,7 +114,8 @@ def relative_errors(
     errors: dict[Hashable, float] = {}
     for label in {**expected.values, **found.values}:
         own = ({0: values[label]} if label in values else {} for values in (expected[0], found[0]))
-        size, gap = _squares(*own)
+        with uncounted():  # They are on the host, if they are large.
+            size, gap = _squares(*own)
         errors[label] = _relative(size, gap, floors.values)
     squares = _squares(expected.gradient, found.gradient)
     size, gap = map(sum, zip(*(strategy or Strategy()).gather(squares), strict=True))

@@ -39,7 +39,6 @@ _REORDERS = {
     "roll": (2, None),
     "flip": (1, None),
     **dict.fromkeys(("flipud", "msort", "batch_norm"), (math.inf, 0)),
-    **dict.fromkeys(("bincount", "histc"), (math.inf, None)),
     **dict.fromkeys(("unique", "unique_consecutive", "searchsorted", "take"), (math.inf, None)),
 }
 _PICKS = {
@@ -287,6 +286,7 @@ class Inspection:
             picks, cuts = name in _PICKS, name in _CUTS
             if not (picks or cuts):
                 return Doubt(f"`{name}` runs along the samples")
+            picks &= not (name in ("gather", "index_select") and _is_own_index(node.parents[-1]))
         if not (picks or cuts):
             return None
         severity = Severity.COUPLES if picks and not self._end_to_end else Severity.CUTS

@@ -2,6 +2,7 @@
 
 import enum
 import weakref
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,8 @@ class Kind(enum.Enum):
 
 
 _NAMES = {
-    Kind.SUM: "sum nansum count_nonzero",
+    Kind.SUM: "sum nansum count_nonzero bincount histc scatter_add scatter_add_ index_add "
+    "index_add_",
     Kind.MEAN: "mean",
     Kind.CRITERION: "cross_entropy kl_div binary_cross_entropy binary_cross_entropy_with_logits",
     Kind.DIVISION: "div div_ divide true_divide __truediv__ __itruediv__",
@@ -67,7 +69,8 @@ class _Functions(dict[Any, Function]):
 FUNCTIONS = _Functions()
 
 
-class Reduced(NamedTuple):
+@dataclass(slots=True)
+class Reduced:
     """What a call has added up."""
 
     elements: int
@@ -113,7 +116,8 @@ def _criterion(func: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Reduc
     count: Number
     if name in _BY_LABEL and not target.is_floating_point():
         elements, is_counted = target.numel(), target != kwargs["ignore_index"]
-        count = (is_counted if weight is None else weight[target * is_counted] * is_counted).sum()
+        weights = is_counted if weight is None else weight[target * is_counted] * is_counted
+        count = weights.sum(dtype=widest(target))
     else:
         # Only the ratio between micro-batches matters, so features may count as elements too.
         elements = inputs.shape[1] if name == "ctc_loss" else max(inputs.numel(), target.numel())
@@ -139,7 +143,11 @@ def ratio(total: Number, count: Number) -> Number:
     """The quotient, or 0 where there is nothing to divide by."""
     if not isinstance(count, Tensor):
         return total / count if count else total * 0.0
-    return total / torch.where(count == 0, torch.inf, count)
+    return total / divisor_for(count if count.is_floating_point() else count * 1.0)
+
+
+def divisor_for(count: Tensor) -> Tensor:
+    return count.masked_fill(count.logical_not(), torch.inf)
 
 
 def widest(tensor: Tensor) -> torch.dtype:

@@ -39,6 +39,7 @@ HOOK = "register_hook"  # As an escape: one pass would show it gradients of anot
 
 _SMALL = 4096  # Elements. Larger results are not held, since they may be activations.
 _SELECTIONS = {"masked_select", "nonzero", "argwhere", "unique", "unique_consecutive"}
+_MAY_SELECT = {*_SELECTIONS, "where", "__getitem__"}
 _NUMBERS = (int, float, np.integer, np.floating)
 
 
@@ -135,8 +136,11 @@ class Recorder(EmptyMeans):
             return self._hook(func, *args)
         parents: list[Node] = []
         self._has_numbers = self._has_zero = False
-        template = self._template(_without_likeness(name, args), parents)
-        keywords = dict(zip(kwargs, self._template(kwargs.values(), parents), strict=True))
+        has_likeness = name in ("to", "type_as") or name.startswith("new_")
+        template = self._template(_without_likeness(name, args) if has_likeness else args, parents)
+        keywords = kwargs and dict(
+            zip(kwargs, self._template(kwargs.values(), parents), strict=True)
+        )
         if self.enters_compiled:
             args, kwargs = self._note_call(func, args, kwargs, template, keywords)
         if writes and args:
@@ -145,7 +149,9 @@ class Recorder(EmptyMeans):
         made = args[0] if name == "__setitem__" else result
         if name == "linear_cross_entropy" and not result.ndim:
             name = UNSEEN  # It is fused, and hides its count.
-        is_selection = _selects(name, args) or any(parent.is_selection for parent in parents)
+        is_selection = name in _MAY_SELECT and _selects(name, args)
+        for parent in parents:
+            is_selection |= parent.is_selection
         site = (_call_site(), self._has_zero) if self._has_numbers else None
         for output, tensor in _results(made):
             node = self._add(name, parents, tensor, holds=reduced is not None)
@@ -167,9 +173,15 @@ class Recorder(EmptyMeans):
     def _add_module(
         self, args: Any, kwargs: Any, outputs: Any, inner: Record | None, used: Any
     ) -> None:
-        parents = list(filter(None, map(self._known, tensors_in([args, kwargs]))))
-        is_selection = any(parent.is_selection for parent in parents)
-        for output, tensor in enumerate(tensors_in(outputs)):
+        parents, is_selection = [], False
+        for given in (*args, *kwargs.values()):
+            for tensor in (given,) if type(given) is Tensor else tensors_in(given):
+                if parent := self._known(tensor):
+                    parents.append(parent)
+                    is_selection |= parent.is_selection
+        for output, tensor in enumerate(
+            (outputs,) if type(outputs) is Tensor else tensors_in(outputs)
+        ):
             is_loss = not tensor.ndim and tensor.is_floating_point()
             node = self._add(UNSEEN if is_loss else MODULE, parents, tensor)
             node.output, node.is_selection, node.inner = output, is_selection, inner
@@ -299,15 +311,17 @@ class Recorder(EmptyMeans):
         """`values` with nodes in place of tensors. Those nodes are added to `parents`."""
         template = []
         for value in values:
-            if isinstance(value, Tensor):
-                parents.append(value := self.node_of(value))
-            elif type(value) is float or type(value) is int:
+            kind = type(value)
+            if kind is float or kind is int:
                 self._has_numbers = True
                 self._has_zero |= not value
-            elif type(value) is tuple or type(value) is list:
-                value = type(value)(self._template(value, parents))
-            elif type(value) is slice:
-                parents += map(self.node_of, tensors_in((value.start, value.stop)))
+            elif kind is tuple or kind is list:
+                value = kind(self._template(value, parents))
+            elif kind is slice:
+                ends = value.start, value.stop
+                parents += [self.node_of(end) for end in ends if isinstance(end, Tensor)]
+            elif isinstance(value, Tensor):
+                parents.append(value := self.node_of(value))
             template.append(value)
         return template
 
@@ -403,7 +417,7 @@ class Like(NamedTuple):
 
 
 def _without_likeness(name: str, args: Any) -> Any:
-    place = 0 if name.startswith("new_") else 1 if name in ("to", "type_as") else len(args)
+    place = 0 if name.startswith("new_") else 1
     if place >= len(args) or not isinstance(like := args[place], Tensor):
         return args
     return [*args[:place], Like(like.dtype, like.device), *args[place + 1 :]]

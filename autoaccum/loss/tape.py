@@ -41,8 +41,8 @@ class Totals(NamedTuple):
             assert node.reduced is not None
             total, count = node.value.detach(), node.reduced.count
             wide = widest(total)
-            if isinstance(count, Tensor):
-                count = count.detach().to(total.device, wide)
+            if isinstance(count, Tensor) and (count.dtype, count.device) != (wide, total.device):
+                count = count.to(total.device, wide)
             total = total.to(wide if total.is_floating_point() else torch.int64, copy=True)
             if count is not None and not node.is_total:
                 total = total.zero_() if _is_empty_and_fused(node) else total.mul_(count)
@@ -96,8 +96,9 @@ class Totals(NamedTuple):
 
 def _is_empty_and_fused(node: Node) -> bool:
     """A fused mean over no labels is NaN, and so may its gradient be, whatever that is scaled by."""
-    count = node.reduced and node.reduced.count
-    return node.name == DECLARED and not node.is_total and type(count) is float and not count
+    if node.name != DECLARED or node.is_total or node.reduced is None:
+        return False
+    return type(node.reduced.count) is float and not node.reduced.count
 
 
 def _added_numbers(form: Form, rows: list[list[float]]) -> list[float] | Doubt:
@@ -178,7 +179,9 @@ def replay(
         solution.values[name] = values[node].detach()
     for index, slope in zip(form.trained, found, strict=False):
         count = totals.counts[index]
-        solution.slopes[index] = slope if count is None else ratio(slope, count * scale)
+        solution.slopes[index] = (
+            slope if count is None else ratio(slope, count if scale == 1 else count * scale)
+        )
     solution.shared_slopes.update(
         zip(form.trained_shared, found[len(form.trained) :], strict=False)
     )
@@ -236,7 +239,8 @@ def seeds_for(
         assert node.reduced is not None
         if node.reduced.count is not None and not node.is_total:  # The tensor is sum / count.
             count = node.reduced.count
-            slope = slope * (count.to(widest(count)) if isinstance(count, Tensor) else count)
+            is_narrow = isinstance(count, Tensor) and count.dtype is not torch.float64
+            slope = slope * (count.to(widest(count)) if is_narrow else count)
         if keeps_step or not _is_empty_and_fused(node):
             seeds.append((node.value, slope))
     for index, slope in shared_slopes.items():
