@@ -87,10 +87,8 @@ class Sums:
             totals = over_ranks(own, strategy)
             if isinstance(totals, Doubt):
                 return totals
-            self.totals, self.share = (
-                totals,
-                own.samples / totals.samples if own and totals else 0.0,
-            )
+            self.totals = totals
+            self.share = own.samples / totals.samples if own and totals else 0.0
         if self.totals is None:
             return None
         solution = self.totals.find_drift() or (self._replay(slopes) if self.record else None)
@@ -104,12 +102,11 @@ class Sums:
     def call_again(
         self, answers: list[Any], then: Callable[[], None] | None = None
     ) -> Lesson | None:
-        """Records the loss on two samples, with the whole batch's `answers`, and rolls that back."""
+        """Records the loss on two samples with the whole batch's `answers`, and rolls it back."""
         assert self.batch and self.totals
         model, batch, facts = self._attempt.model, self.batch, self._attempt.facts
-        rows = slice(
-            0, batch.samples if batch.refusal else min(model.running or 2, batch.samples, 2)
-        )
+        few = min(model.running or 2, batch.samples, 2)
+        rows = slice(0, batch.samples if batch.refusal else few)
         now = model.snapshot()
         with torch.enable_grad() if then else self._objective.forward_only(facts.differentiates):
             recording, lesson = self._read(model.copy_of(batch, rows), answers)
@@ -137,10 +134,7 @@ class Sums:
             solution = replay(self.record, self.form, self.totals, slopes=slopes)
             if solution.answers == answers:
                 break
-        if (
-            solution.answers
-            and [a for a in solution.answers if isinstance(a, bool)] != self.totals.branches
-        ):
+        if self.totals.branches != [a for a in solution.answers if isinstance(a, bool)]:
             return Doubt("it takes another branch for the whole batch than for its parts")
         return solution
 
@@ -254,19 +248,14 @@ class Train(_Training):
         sums = Sums(attempt, self._objective)
         self._guess: Slopes = {}
         self._solution: Solution | None = None
-        lesson = (
-            self._sums_first(sums, attempt)
-            if mode is Mode.SUMS_FIRST
-            else self._one_pass(sums, attempt)
-        )
-        if lesson:
+        passes = self._sums_first if mode is Mode.SUMS_FIRST else self._one_pass
+        if lesson := passes(sums, attempt):
             return lesson
         if self._solution is None or sums.totals is None:
             return Result()
         form = sums.totals.form
-        return Result(
-            sums.totals.samples, self._solution.values, bool(form.trained or form.trained_shared)
-        )
+        has_gradient = bool(form.trained or form.trained_shared)
+        return Result(sums.totals.samples, self._solution.values, has_gradient)
 
     def _one_pass(self, sums: Sums, attempt: Attempt) -> Lesson | None:
         def then(micro_batch: MicroBatch) -> Lesson | None:
@@ -276,8 +265,9 @@ class Train(_Training):
                 self._push(sums, attempt, micro_batch.real, self._guess, {})
                 return None
             # After the last forward pass the totals are known, so this one needs no guess.
-            lesson = self._settle(sums, attempt)
-            return lesson or self._push_solved(sums, attempt, micro_batch)
+            if not (lesson := self._settle(sums, attempt)):
+                self._push_solved(sums, attempt, micro_batch)
+            return lesson
 
         if (lesson := sums.accumulate(then, own_outputs)) or self._solution:
             return lesson
@@ -298,7 +288,8 @@ class Train(_Training):
             assert again.form and sums.totals
             if again.form.signature != sums.totals.form.signature:
                 return Doubt("it makes other calls when a micro-batch is run again")
-            return self._push_solved(again, attempt, micro_batch)
+            self._push_solved(again, attempt, micro_batch)
+            return None
 
         return again.accumulate(then, own_outputs)
 
@@ -331,9 +322,7 @@ def _first_guess(
     for cut in attempt.plan.cuts:
         scale += cut.batch.samples / micro_batch.samples
     guess = unit_slopes(record, form, scale)
-    is_one_number = len(guess) < 2 and all(
-        record.nodes[form.sums[i]].shape.numel() == 1 for i in guess
-    )
+    is_one_number = len(guess) < 2 and not _has_vectors(record, form)
     if in_proportion and not is_one_number and sums.totals:
         guess = replay(record, form, sums.totals, scale * strategy.size).slopes
         guess = _times(guess, strategy.size)
@@ -341,6 +330,10 @@ def _first_guess(
         offers = strategy.gather(on_host(guess) if micro_batch.real else None)
         guess = moved(next(offer for offer in offers if offer is not None), attempt.model.device)
     return guess
+
+
+def _has_vectors(record: Record, form: Form) -> bool:
+    return any(record.nodes[form.sums[index]].shape.numel() > 1 for index in form.trained)
 
 
 def _times(slopes: Slopes, factor: float) -> Slopes:
@@ -363,22 +356,19 @@ class Stream(_Training):
 
     def run(self, attempt: Attempt) -> Result | Lesson:
         sums, units = Sums(attempt, self._objective), dict(self._units)
-        sums.totals = self.sums and self.sums.totals
+        sums.totals = self.sums.totals if self.sums else None
 
         def backward_of(own: Sums, turn: int) -> Callable[[MicroBatch], Lesson | None]:
             def then(micro_batch: MicroBatch) -> Lesson | None:
                 assert own.record and own.form
-                if any(
-                    own.record.nodes[own.form.sums[i]].shape.numel() > 1 for i in own.form.trained
-                ):
+                if _has_vectors(own.record, own.form):
                     return Doubt("it has a vector of sums, each of which would need its gradients")
                 if not units:
                     units.update(_first_guess(own, attempt, micro_batch, in_proportion=False))
                 if tuple(units) != own.form.trained:
                     return Doubt("it takes different branches in different micro-batches")
-                self._push(
-                    own, attempt, micro_batch.real, dict(list(units.items())[turn : turn + 1]), {}
-                )
+                slope = dict(list(units.items())[turn : turn + 1])
+                self._push(own, attempt, micro_batch.real, slope, {})
                 return None
 
             return then
@@ -405,8 +395,10 @@ class Stream(_Training):
         if self.sums:
             sums.continue_from(self.sums)
         solution = sums.solve(slopes=True)
-        if solution is None or isinstance(solution, Lesson) or sums.totals is None:
-            return solution or Result(carried={})
+        if isinstance(solution, Lesson):
+            return solution
+        if solution is None or sums.totals is None:
+            return Result(carried={})
         if lesson := self._push_shared(sums, attempt, solution):
             return lesson
         self._backward.grads.set_aside(self._SHARED)

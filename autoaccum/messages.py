@@ -134,7 +134,7 @@ def _why_split(planner: Planner, cut: Cut, ran_out: bool) -> str:
 
 def _extra_pass(mode: Mode, facts: Facts) -> str | None:
     if mode is Mode.SUMS_FIRST:
-        return f"The weights of the loss's sums depend on their totals, so those come first, {_ONE_MORE}"
+        return f"The loss's slopes depend on its sums, so those come first, {_ONE_MORE}"
     if mode is Mode.TWO_STAGE:
         return f"`TwoStage` encodes them twice, {_ONE_MORE}"
     if mode is Mode.WHOLE_BATCH:

@@ -1,4 +1,4 @@
-"""One call of the Accumulator, and the one retry loop behind training, evaluation and prediction."""
+"""One call of the Accumulator, and the retry loop behind training, evaluation and prediction."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -44,11 +44,11 @@ class Task:
         self.planner, self.objective, self.messages = planner, objective, messages
         self.facts = Facts()
         self.split_steps = 0
-        self.chunk_specs = objective and ChunkSpecs(objective.model, objective.trains)
+        self.chunk_specs = ChunkSpecs(objective.model, objective.trains) if objective else None
 
 
 class NeedsItsBatch(Exception):
-    """The first batch of a stream has shown that the loss needs it whole. It may be the only one."""
+    """A stream's first batch has shown that the loss needs it whole. It may be the only one."""
 
 
 class Step:
@@ -167,7 +167,9 @@ class Step:
         self._start = model.snapshot()
         self._first = self._first or self._start
         self._planner.gauge.start()
-        self._is_first_attempt, self._whole, self._running = True, None, None
+        self._is_first_attempt = True
+        self._whole: WholeBatch | None = None
+        self._running: Attempt | None = None
         self._joined: dict[bool, Batch | None] = {}
         self._paddings: dict[Batch, Padding | None] = {}
         for batch in batches:
@@ -299,10 +301,9 @@ class Step:
                 return plan._replace(mode=Mode.WHOLE_BATCH, whole=self._whole)
             if facts.is_approximate:
                 return plan._replace(mode=Mode.APPROXIMATE)
-        if facts.sums_first and not self._is_stream:
-            if plan.idle + sum(len(cut.rows) for cut in plan.cuts) > 1:
-                return plan._replace(mode=Mode.SUMS_FIRST)
-        return plan._replace(mode=Mode.ONE_PASS)
+        may_go_first = facts.sums_first and not self._is_stream
+        is_first = may_go_first and plan.idle + sum(len(cut.rows) for cut in plan.cuts) > 1
+        return plan._replace(mode=Mode.SUMS_FIRST if is_first else Mode.ONE_PASS)
 
     def _why_closed(self, plan: Plan) -> str | None:
         """What keeps whole-batch mode from being used at all, and the cure."""

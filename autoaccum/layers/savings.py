@@ -1,4 +1,5 @@
-"""Chunked heads, activation checkpointing and offloading, which save memory that no cut does, as levels from the cheapest up."""
+"""Ways to save memory that no cut does, as levels from the cheapest up: a chunked head, activation
+checkpointing and offloading."""
 
 import contextlib
 import math

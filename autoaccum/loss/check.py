@@ -475,12 +475,11 @@ class _Observer:
                     values |= self._read_outputs(on_host(outputs), part.rows)
             recording.recorder.release()
             torch.clear_autocast_cache()
-        if not any(
-            totals.counts[index] is None or totals.counts[index]
-            for index in form.trained or range(len(form.sums))
-        ):
-            return ()
-        values |= replay(record, form, totals, slopes=False).values
+        assert form is not None
+        counts = [totals.counts[index] for index in form.trained or range(len(form.sums))]
+        if not any(count is None or count for count in counts):
+            return ()  # Means of nothing show nothing.
+        values.update(replay(record, form, totals, slopes=False).values.items())
         if not self._counts:
             for index, (total, count) in enumerate(zip(totals.sums, totals.counts, strict=True)):
                 values[f"sum {index} of {LOSS}"] = checksum(
@@ -522,8 +521,8 @@ def _severity(doubt: Doubt) -> Severity:
 
 def _describe(verdict: Verdict) -> str:
     label = GRADIENT if GRADIENT in verdict.failed else max(verdict.failed, key=verdict.errors.get)  # type: ignore[arg-type]
-    what = "its gradient" if label == GRADIENT else "its value"
-    return f"{what} is {verdict.errors[label]:.2%} off when a few samples are split, so it couples them"
+    what, error = "its gradient" if label == GRADIENT else "its value", verdict.errors[label]
+    return f"{what} is {error:.2%} off when a few samples are split, so it couples them"
 
 
 def _uneven(record: Record, form: Form) -> Slopes:

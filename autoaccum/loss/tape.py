@@ -75,17 +75,8 @@ class Totals(NamedTuple):
             if own is not theirs:
                 drift = drift | (own.shape != theirs.shape or (own != theirs).any())
         samples, was_gathered = self.samples + other.samples, self.was_gathered | other.was_gathered
-        return Totals(
-            self.form,
-            samples,
-            sums,
-            counts,
-            self.shared,
-            numbers,
-            self.branches,
-            drift,
-            was_gathered,
-        )
+        added = samples, sums, counts, self.shared, numbers, self.branches, drift, was_gathered
+        return Totals(self.form, *added)
 
     def find_drift(self) -> Doubt | None:
         """The host waits for the device here, if the tape has tensors beside its sums."""
@@ -95,7 +86,7 @@ class Totals(NamedTuple):
 
 
 def _is_empty_and_fused(node: Node) -> bool:
-    """A fused mean over no labels is NaN, and so may its gradient be, whatever that is scaled by."""
+    """A fused mean over no labels is NaN, and its gradient may be too, however it is scaled."""
     if node.name != DECLARED or node.is_total or node.reduced is None:
         return False
     return type(node.reduced.count) is float and not node.reduced.count
@@ -117,7 +108,7 @@ def over_ranks(own: Totals | None, strategy: Strategy) -> Totals | Doubt | None:
     if own is None or not all(isinstance(tensor, nn.Parameter) for tensor in own.shared):
         strategy.add_up(0, [], [])
     else:
-        tensors = own.sums + [count for count in own.counts if count is not None]
+        tensors: list[Any] = own.sums + [count for count in own.counts if count is not None]
         shapes = [tuple(total.shape) for total in own.sums]
         layout = zlib.crc32(repr((own.form.signature, own.branches, shapes)).encode()) + 1
         if added := strategy.add_up(layout, [own.samples, *own.numbers], tensors):
@@ -130,12 +121,13 @@ def over_ranks(own: Totals | None, strategy: Strategy) -> Totals | Doubt | None:
             counts = [None if count is None else next(wide) for count in own.counts]
             samples = int(sum(row[0] for row in rows))
             return own._replace(samples=samples, sums=sums, counts=counts, numbers=numbers)
-    totals: Totals | Doubt | None = None
+    totals: Totals | None = None
     for share in filter(None, strategy.gather(on_host(own))):
         share = moved(share, strategy.memory.device)._replace(was_gathered=True)
-        totals = share if totals is None else totals.plus(share)
-        if isinstance(totals, Doubt):
-            break
+        joined = share if totals is None else totals.plus(share)
+        if isinstance(joined, Doubt):
+            return joined
+        totals = joined
     return totals
 
 
@@ -238,7 +230,7 @@ def seeds_for(
         node = record.nodes[form.sums[index]]
         assert node.reduced is not None
         if node.reduced.count is not None and not node.is_total:  # The tensor is sum / count.
-            count = node.reduced.count
+            count: Any = node.reduced.count
             is_narrow = isinstance(count, Tensor) and count.dtype is not torch.float64
             slope = slope * (count.to(widest(count)) if is_narrow else count)
         if keeps_step or not _is_empty_and_fused(node):

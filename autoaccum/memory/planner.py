@@ -32,7 +32,8 @@ _BRACKET = 2.5  # Sizes between two probed ones this close are interpolated.
 _FIRST_WAIT, _LONG_WAIT = 50, 170  # Batches before growing back: after an OOM, after a failed try.
 _STALL = 8  # Batches after which a try is made even if the load that failed is the next larger.
 
-# What a micro-batch of text costs beside its tokens, in tokens. On a GPU a small one is launch-bound.
+# What a micro-batch of text costs beside its tokens, in tokens. A GPU waits for a small one's
+# kernel launches.
 _OVERHEAD_ON_CPU, _OVERHEAD = 96, 2048
 _WORTH_IT = 0.95  # Of the cost of the plain cut.
 _MOST_STEPS = 128  # Of the search for groups. In a larger batch, neighbours stay together.
@@ -102,7 +103,7 @@ class LearnedSplit:
         """How many units of `size` the probe expects to fit. Endless if it has not run."""
         below, above = self._neighbours(size)
         smaller, larger = (self.capacities.get(known, math.inf) for known in (below, above))
-        if not below or below == above or math.inf in (smaller, larger) and above < math.inf:
+        if not below or below == above or (math.inf in (smaller, larger) and above < math.inf):
             return larger
         if above == math.inf:
             return smaller * (below / size) ** 2  # As fast as attention grows.
