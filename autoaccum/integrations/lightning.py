@@ -18,7 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from autoaccum._torch import modules_of, parameters_in
+from autoaccum._torch import modules_of, outside_our_modes, parameters_in
 from autoaccum.accumulator import Accumulator
 from autoaccum.integrations.common import replaced, unique
 from autoaccum.integrations.lightning_effects import Call, SideEffects
@@ -119,7 +119,6 @@ class _Step:
 
     def __init__(self, trainer: Any, name: str, model: nn.Module, options: Mapping[str, Any]):
         self._trainer, self._module, self._name = trainer, trainer.lightning_module, name
-        self._model, self._options = model, options
         self._accumulator = _Accumulator(model, self._loss, **options)
         self._effects = SideEffects(self._module, self._accumulator.budget.memory)
         self._args: tuple[Any, ...] = ()
@@ -131,11 +130,10 @@ class _Step:
         self._around_batch = contextlib.nullcontext if is_mixed else self._precision
 
     def _loss(self, _: nn.Module, batch: Any) -> tuple[Any, list[Call]]:
-        call = Call(self._accumulator.reader.read(batch).samples)
+        with outside_our_modes():
+            call = Call(self._accumulator.reader.read(batch).samples)
         loss = self._run(batch, call)
         call.scalars = {}  # They would keep the micro-batch's graph alive.
-        if loss is None:  # The Accumulator needs a loss, and this one adds no gradient.
-            loss = torch.zeros((), device=self._module.device, requires_grad=True)
         return loss, [call] * call.samples
 
     def _run(self, batch: Any, call: Call) -> Any:
@@ -185,7 +183,7 @@ class _TrainingStep(_Step):
             warnings.warn(_RATES, SplitWarning, stacklevel=2)
         return self._commit(report.outputs, report, gradients.stand_in(report.loss))
 
-    def _run(self, batch: Any, call: Call) -> Tensor | None:
+    def _run(self, batch: Any, call: Call) -> Tensor:
         with self._effects.deferred(call), self._around_forward():
             result = self._module.training_step(batch, *self._args)
             loss = result.get("loss") if isinstance(result, Mapping) else result
@@ -197,7 +195,9 @@ class _TrainingStep(_Step):
             self._effects.note_result(call, result, loss)
         rates = (group.get("lr") for o in self._trainer.optimizers for group in o.param_groups)
         self._rates.append([rate for rate in rates if isinstance(rate, float)])
-        if loss is not None:
+        if loss is None:  # The Accumulator needs a loss, and this one adds no gradient.
+            return torch.zeros((), device=self._module.device, requires_grad=True)
+        with outside_our_modes():
             call.losses = {"loss": loss.detach().flatten()[0].clone()}
         return loss
 
@@ -207,7 +207,7 @@ class _EvaluationStep(_Step):
 
     def __init__(self, trainer: Any, name: str, options: Mapping[str, Any]) -> None:
         super().__init__(trainer, name, trainer.lightning_module, options)
-        self._has_graph = self._is_split = True
+        self._is_split = True
         self._in_training: list[nn.Module] = []
 
     def __call__(self, batch: Any, *args: Any) -> Any:
@@ -223,34 +223,31 @@ class _EvaluationStep(_Step):
             self._is_split = False
             text = f"`{self._name}` is not split, since it talks to the other ranks."
             warnings.warn(text, stacklevel=2)
-        except RuntimeError as error:
-            if not self._has_graph or "requires grad" not in str(error):
-                raise
-            # The step calls `.numpy()` or the like, which works only with gradients off.
-            self._has_graph = False
-            self._accumulator = _Accumulator(self._model, self._loss, **self._options)
-        else:
-            return self._commit(outputs, report, None)
-        return self(batch, *args)
+            return self(batch, *args)
+        return self._commit(outputs, report, None)
 
-    def _run(self, batch: Any, call: Call) -> dict[str, Tensor] | None:
+    def _run(self, batch: Any, call: Call) -> dict[str, Any]:
         for module in self._in_training:  # `evaluate` would switch off Monte Carlo dropout.
             module.training = True
+        # Made first, since each `.item()` before the "loss" exists would cost another call.
+        no_loss = torch.zeros((), device=self._module.device)
         with self._effects.deferred(call), self._around_forward():
-            with contextlib.nullcontext() if self._has_graph else torch.no_grad():
-                result = getattr(self._module, self._name)(batch, *self._args)
+            result = getattr(self._module, self._name)(batch, *self._args)
             fields = result if isinstance(result, Mapping) else {"loss": result}
             for name, value in fields.items():
                 if "loss" in str(name).lower():
                     call.note_scalar(value)
             self._effects.note_result(call, result, None)
         # A callback may monitor any of the scalars. As named losses, they all come out exact.
-        named = {
-            name: value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
-            for name, value in call.scalars.items()
-        }
-        call.losses = {name: value.detach().clone() for name, value in named.items()}
-        return named or None
+        with outside_our_modes():
+            call.losses = {name: _copy_of(value) for name, value in call.scalars.items()}
+        return call.scalars | {"loss": no_loss}
+
+
+def _copy_of(scalar: Tensor | float) -> Tensor:
+    if isinstance(scalar, Tensor):
+        return scalar.detach().clone()
+    return torch.tensor(scalar, dtype=torch.float64)
 
 
 class _PendingGradients:

@@ -22,7 +22,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from autoaccum._torch import UNHEARD, modules_of
+from autoaccum._torch import UNHEARD, modules_of, outside_our_modes
 from autoaccum.batch.containers import (
     children,
     map_leaves,
@@ -84,7 +84,7 @@ class Call:
         self.lists: dict[int, list[Any]] = {}  # The module's lists that it appended to, by id.
         self.appended: dict[int, list[Any]] = {}
         self.counted: dict[Path, int] = {}  # What it added to the module's step counters.
-        # Only while it runs: its scalars with their graphs, and what metrics returned, by id.
+        # Only while it runs: its scalars, as the step made them, and what metrics returned, by id.
         self.scalars: dict[str, Tensor | float] = {}
         self.answers: dict[int, tuple[Tensor, _Placeholder]] = {}
 
@@ -97,9 +97,8 @@ class Call:
 
     def note_scalar(self, value: Any, name: str | None = None) -> None:
         is_float = isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
-        if (is_float or isinstance(value, float)) and all(
-            value is not other for other in self.scalars.values()
-        ):
+        is_noted = id(value) in self.answers or any(value is x for x in self.scalars.values())
+        if (is_float or isinstance(value, float)) and not is_noted:
             self.scalars[f"step/{name or len(self.scalars)}"] = value
 
     def keep_rows(self, rows: slice) -> None:
@@ -154,13 +153,14 @@ class SideEffects:
         )
 
     @torch.compiler.disable
+    @outside_our_modes()
     def _log(self, logger: int, /, *args: Any, **keywords: Any) -> None:
         if (call := self._call) is None:  # A module is being recomputed, and has logged already.
             return
         keywords |= zip(_LOG_ARGUMENTS, args, strict=False)
         key, value = (logger, keywords["name"]), keywords["value"]
-        is_loss = "loss" in keywords["name"].lower() and id(value) not in call.answers
-        if is_loss or (_has_graph(value) and _reduction(keywords) == "mean"):
+        is_mean = isinstance(value, Tensor) and _reduction(keywords) == "mean"
+        if is_mean or "loss" in keywords["name"].lower():
             call.note_scalar(value, keywords["name"])
         if isinstance(value, Tensor):
             answer = call.answers.get(id(value))
@@ -170,12 +170,13 @@ class SideEffects:
         if keywords.get("batch_size") is not None and len(sizes) < 2:
             sizes.add(int(keywords["batch_size"]))
 
+    @outside_our_modes()
     def _hold(self, value: Any) -> Any:
         """A copy to keep until the batch ends: without a graph, and on the host if large."""
         parts = self._samples / self._call.samples if self._call else 1
 
         def held(tensor: Tensor) -> Tensor:
-            if self._call and _has_graph(tensor):
+            if self._call:
                 self._call.note_scalar(tensor)
             tensor = tensor.detach()
             if parts > 1 and parts * bytes_of([tensor]) > self._large:
@@ -313,6 +314,7 @@ class _Metrics:
             yield
 
     @torch.compiler.disable
+    @outside_our_modes()  # A metric checks its inputs in Python, which is no part of the loss.
     def _use(self, metric: Any, method: str, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:
             return real(*args, **kwargs)
@@ -483,7 +485,3 @@ def _is_alike(first: Any, second: Any) -> bool:
 def _reduction(log: Mapping[str, Any]) -> str:
     reduction = log.get("reduce_fx", "mean")
     return getattr(reduction, "__name__", reduction).lower()
-
-
-def _has_graph(value: Any) -> bool:
-    return getattr(value, "grad_fn", None) is not None

@@ -6,6 +6,7 @@ they do, `self.compute_loss` is a stand-in that runs the real one in micro-batch
 """
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,13 +18,21 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from autoaccum._torch import eval_mode, uncompiled, with_gradients, wrapped_forward
+from autoaccum._torch import (
+    eval_mode,
+    outside_our_modes,
+    uncompiled,
+    with_gradients,
+    wrapped_forward,
+)
 from autoaccum.accumulator import Accumulator
 from autoaccum.batch.containers import children, map_tensors, moved, on_host, rebuilt, tensors_in
+from autoaccum.batch.text import padded_alike
 from autoaccum.integrations.common import replaced, unique
 from autoaccum.integrations.transformers_effects import Call, Received, SideEffects
+from autoaccum.messages import CLOSED
 from autoaccum.snapshot import RNGState
-from autoaccum.types import SplitWarning, TwoStage
+from autoaccum.types import SplitWarning, StepReport, TwoStage
 
 __all__ = ["AutoAccumTrainer"]
 
@@ -37,10 +46,6 @@ _SET_ELSEWHERE = {
 _NOT_SPLIT = (
     "This trainer's `training_step` is not split, since it does not take its loss from one call of "
     "`self.compute_loss(model, inputs)`. Move its forward pass and its loss there."
-)
-_NEEDS_NO_GRAD = (
-    "Evaluation is not split, since `compute_loss` fails where gradients are enabled, and the "
-    "weights of micro-batches are read from its graph. Detach the tensors that it exports."
 )
 _CANNOT_RUN = (
     "AutoAccumTrainer cannot be used with a `training_step` that {}. Compute the whole loss in one "
@@ -134,13 +139,7 @@ class AutoAccumTrainer(transformers.Trainer):
         def compute_loss(batch: Any, keywords: dict[str, Any]) -> Any:
             items, returns = keywords.get("num_items_in_batch"), keywords.get("return_outputs")
             split = self._split("outputs" if returns and keeps_outputs else "evaluation", model)
-            try:
-                loss, outputs = split.evaluate(batch, keywords, self._counts_itself(keywords))
-            except RuntimeError as error:
-                if "requires grad" not in str(error):
-                    raise
-                warnings.warn(_NEEDS_NO_GRAD, stacklevel=2)
-                return self.compute_loss(model, batch, **keywords)
+            loss, outputs = split.evaluate(batch, keywords, self._counts_itself(keywords))
             loss = loss.to(self.args.device) * self._share_of_ranks(batch, items)
             return (loss, {} if outputs is None else placed(outputs)) if returns else loss
 
@@ -275,25 +274,21 @@ class _SplitLoss:
         kind = _PairsAccumulator if self._has_pairs else _Accumulator
         self._accumulator = kind(model, **{"compute_loss": self._recorded, **options})
         self._keywords: dict[str, Any] = {}  # For the trainer's `compute_loss`.
-        self._counts_itself = self._is_padding_free = False
+        self._counts_itself = self._is_padding_free = self._pads_pairs = False
 
     def train(self, batches: list[Any], keywords: dict[str, Any], counts_itself: bool) -> Tensor:
-        trainer, batches = self._trainer, [self._for_cutting(batch) for batch in batches]
         self._keywords, self._counts_itself = keywords, counts_itself
-        # The loss must not divide by the batches or the ranks, since the Accumulator weights them.
-        settings = {"gradient_accumulation_steps": 1, "average_tokens_across_devices": False}
-        if steps := getattr(trainer.args, "steps_per_generation", None):
-            settings["steps_per_generation"] = steps / len(batches)  # GRPO counts loader batches.
-        with (
-            replaced(trainer.args, **settings),
-            replaced(trainer, current_gradient_accumulation_steps=1),
-        ):
-            report = self._accumulator.backward_all(batches)
-            if not self._in_stages:
-                calls = unique(report.outputs[0])
-                is_whole = report.whole_loss and calls[0].samples == report.samples
-                self._effects.commit(calls, is_whole, partial(self._on_one_sample, batches[0]))
-        return report.loss
+        reports = []
+        for group in _by_generation(self._trainer, batches):
+            with self._as_one_batch(len(group), len(batches)):
+                reports.append(self._backward(group))
+        if not self._in_stages:
+            calls = unique(call for report in reports for call in report.outputs[0])
+            is_whole = reports[0].whole_loss and calls[0].samples == reports[0].samples
+            again = partial(self._on_one_sample, self._for_cutting(batches[0]))
+            with self._as_one_batch(len(batches), len(batches)):
+                self._effects.commit(calls, is_whole, again)
+        return torch.stack([report.loss for report in reports]).sum()
 
     def evaluate(self, batch: Any, keywords: dict[str, Any], counts_itself: bool) -> Any:
         """The loss of this rank's batch, and its outputs on the host."""
@@ -313,20 +308,50 @@ class _SplitLoss:
     def predict(self, batch: Any) -> Any:
         return self._accumulator.predict(batch, lambda model, part: _without_cache(model(**part)))
 
+    @contextlib.contextmanager
+    def _as_one_batch(self, batches: int, in_step: int) -> Iterator[None]:
+        """Makes the loss take so many of the step's batches for one batch on one rank. The
+        Accumulator weights them, so the loss must not divide by their number or by the ranks."""
+        trainer = self._trainer
+        settings = {"gradient_accumulation_steps": 1, "average_tokens_across_devices": False}
+        if steps := getattr(trainer.args, "steps_per_generation", None):
+            settings["steps_per_generation"] = steps / batches  # GRPO counts loader batches.
+        with (
+            replaced(trainer.args, **settings),
+            replaced(trainer, current_gradient_accumulation_steps=in_step / batches),
+        ):
+            yield
+
+    def _backward(self, batches: list[Any]) -> StepReport:
+        if self._pads_pairs:
+            batches = padded_alike(batches, self._accumulator.reader.config)
+        try:
+            return self._accumulator.backward_all(list(map(self._for_cutting, batches)))
+        except ValueError as error:
+            # The Accumulator cannot pad rows of pairs. Padding costs time, so it is added only
+            # for a loss that needs the batches joined, such as DPO's `aot`.
+            if self._pads_pairs or not self._has_pairs or CLOSED["batches"] not in str(error):
+                raise
+        self._pads_pairs = True
+        return self._backward(batches)
+
     def _for_cutting(self, batch: Any) -> Any:
         return batch if self._cuts_as_given else _with_sample_rows(batch, self._has_pairs)
 
     def _recorded(self, model: nn.Module, batch: Any) -> Any:
-        call = Call(self._accumulator.reader.read(batch).samples)
+        with outside_our_modes():
+            call = Call(self._accumulator.reader.read(batch).samples)
         loss, outputs = self._loss(batch, call)
         if self._is_padding_free:  # Its outputs have one row, and not one for each sample.
             call.outputs, outputs = on_host(outputs), None
         return loss, ([call] * call.samples, outputs)
 
     def _loss(self, batch: Any, call: Call, received: Received | None = None) -> Any:
-        trainer, keywords, inputs = self._trainer, dict(self._keywords), _in_own_layout(batch)
+        trainer, keywords = self._trainer, dict(self._keywords)
+        with outside_our_modes():  # It reads values, which would look like a part of the loss.
+            inputs = _in_own_layout(batch)
         if keywords.get("num_items_in_batch") is not None:
-            keywords["num_items_in_batch"] = self._count(inputs)
+            keywords["num_items_in_batch"] = self._count(inputs, call.samples)
         with self._effects.deferred(call, received) as accelerator:
             if self._use == "training":  # The Accumulator adds up the ranks.
                 accelerator.num_processes = 1
@@ -336,13 +361,21 @@ class _SplitLoss:
         outputs = _without_cache(result[1]) if self._use == "outputs" else None
         return result[0], _paired(outputs, 2 * call.samples) if self._has_pairs else outputs
 
-    def _count(self, inputs: Any) -> Any:
-        """Each micro-batch is divided by its own count, and the Accumulator weights them."""
-        trainer = self._trainer
-        if not self._counts_itself:
-            return trainer._get_num_items_in_batch([inputs], trainer.args.device)
-        with self._effects.deferred(Call()):
-            return trainer.get_batch_samples(iter([inputs]), 1, trainer.args.device)[1]
+    def _count(self, inputs: Any, samples: int) -> Any:
+        """A micro-batch's own `num_items_in_batch`, which the Accumulator adds up."""
+        trainer, device = self._trainer, self._trainer.args.device
+        with outside_our_modes():
+            if self._counts_itself:
+                with self._effects.deferred(Call()):
+                    count = trainer.get_batch_samples(iter([inputs]), 1, device)[1]
+            else:
+                count = trainer._get_num_items_in_batch([inputs], device)
+            if not isinstance(count, Tensor):
+                return count
+            by_sample = nn.functional.pad(count.reshape(1), (0, samples - 1))
+        # The record shows only this sum. The Trainer ends its count with a division by 1, which
+        # looks like one by `len(batch)` where only one sample fits.
+        return by_sample.sum()
 
     def _on_one_sample(self, data: Any, call: Call, received: Received) -> Any:
         model, batch = self._trainer.model, self._accumulator.reader.read(data)
@@ -371,6 +404,18 @@ def _without_cache(outputs: Any) -> Any:
         return outputs
     kept = {k: v for k, v in outputs.items() if not isinstance(v, transformers.Cache)}
     return outputs if len(kept) == len(outputs) else type(outputs)(**kept)
+
+
+def _by_generation(trainer: Any, batches: list[Any]) -> list[list[Any]]:
+    """A step's batches, in the groups that can count as one batch.
+
+    Some of GRPO's losses divide by all the tokens that were generated together with a batch. With
+    `steps_per_generation` below `gradient_accumulation_steps`, that number changes within a step.
+    """
+    if getattr(trainer, "loss_type", None) not in ("dapo", "cispo", "vespo") or len(batches) == 1:
+        return [batches]
+    groups = itertools.groupby(batches, lambda batch: float(batch.get("num_items_in_batch", 0)))
+    return [list(group) for _, group in groups]
 
 
 def _stacks_pairs(trainer: Any) -> bool:

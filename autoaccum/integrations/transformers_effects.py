@@ -34,8 +34,8 @@ _DATA = ("train_dataset", "eval_dataset")
 _LARGEST_DICT = 1000  # A larger one holds data, and is too slow to copy for every call.
 _MISSING: Any = object()
 _GATHERS = (
-    "This loss cannot be split exactly: it depends on a value that `compute_loss` gathers from all "
-    'samples. Pass `accumulator_kwargs={"reduction": "whole"}`.'
+    "The evaluation loss is not exact: it depends on a value that `compute_loss` gathers from all "
+    "ranks, and each rank evaluates by itself. Evaluate in one process for the exact value."
 )
 _APPROXIMATE = (
     "What `compute_loss` logs or counts is only merged over micro-batches, since it raised {} when "
@@ -163,6 +163,8 @@ class SideEffects:
         They are distorted upwards and downwards, so that one of the runs crosses any threshold.
         """
         self._is_gathered |= dict.fromkeys(changes.keys() - self._is_gathered.keys(), False)
+        # Otherwise the Accumulator has seen how the loss uses what it gathers.
+        misses_ranks = self._trainer.args.world_size > 1 and not self._trainer.model.training
         for distort in (
             lambda t: t + (torch.nan if t.is_floating_point() else 1000),
             lambda t: -1000 - 7 * t,
@@ -170,9 +172,9 @@ class SideEffects:
             other = again(call := Call(), map_tensors(distort, received))
             for path, value in changes.items():
                 self._is_gathered[path] |= not _is_same(value, call.changes.get(path))
-            if isinstance(loss, Tensor) and not torch.allclose(loss, other, 1e-2, equal_nan=True):
+            if misses_ranks and not torch.allclose(loss, other, 1e-2, equal_nan=True):
                 warnings.warn(_GATHERS, SplitWarning, stacklevel=2)
-                loss = None
+                misses_ranks = False
 
 
 @contextlib.contextmanager

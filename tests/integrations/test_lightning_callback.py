@@ -1,11 +1,12 @@
 """Each test compares a run with AutoAccumCallback with Lightning's own unsplit run."""
 
 import pickle
+from collections import defaultdict
 
 import pytest
 import torch
 
-from autoaccum import SplitWarning, memory_limit
+from autoaccum import Auto, SplitWarning, memory_limit
 from tests.support import NO_PROBE, cap, cpu_only, each_device, scaled, scaled_limit
 
 lightning = pytest.importorskip("lightning")
@@ -43,6 +44,24 @@ def test_logs_metrics_lists_and_outputs_count_each_batch_once(grad_accum):
     assert_same(fit(split, {"grad_accum": grad_accum}, both_loaders(), max_epochs=2), expected)
     assert split.labels == plain.labels
     torch.testing.assert_close(split.losses, plain.losses)
+
+
+def test_a_steady_step_with_logs_and_metrics_runs_once_for_each_micro_batch():
+    sizes = defaultdict(list)
+
+    class Counting(Busy):
+        def step(self, stage, batch):
+            sizes[stage, self.current_epoch].append(len(batch[0]))
+            return super().step(stage, batch)
+
+        def entropy(self, batch):
+            loss, logits = super().entropy(batch)
+            self.meters["fit"]["f1"](logits[:, 0], batch[1][:, 0])  # It reads values in Python.
+            return 2 * loss, logits
+
+    options = {"grad_accum": Auto(probe=False, max_microbatch_size=4)}
+    fit(Counting(), options, [loader(tagged(12))] * 2, max_epochs=2)
+    assert sizes["fit", 1] == sizes["val", 1] == [4, 4, 4]
 
 
 @pytest.mark.parametrize("grad_accum", ["auto", NO_PROBE], ids=["probed", "retried"])
@@ -140,7 +159,7 @@ def test_a_step_may_be_skipped():
             return self.entropy(batch)[0] if (batch[1][:, -1] >= 0).any() else None
 
     compare(Skipping)
-    compare(Picky)  # A check sends it the whole-loss way.
+    compare(Picky)  # A check sends it to whole-batch mode.
     with pytest.warns(SplitWarning, match="None for some micro-batches"):
         fit(Picky(), {"grad_accum": 6, "reduction": "mean"})
 

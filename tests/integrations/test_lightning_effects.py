@@ -11,6 +11,7 @@ from tests.support import NO_PROBE, cap, cpu_only, each_device
 lightning = pytest.importorskip("lightning")
 
 from torchmetrics import CatMetric, MaxMetric, MeanMetric  # noqa: E402
+from torchmetrics.functional.classification import multiclass_f1_score  # noqa: E402
 
 from tests.integrations.lightning_modules import (  # noqa: E402
     Coupled,
@@ -56,6 +57,19 @@ def test_validation_reports_the_whole_batchs_losses_under_any_name(name):
     cap(split.net, 5)
     expected = fit(Validated(REPORTS[name]), None, loaders, num_sanity_val_steps=0)
     assert_same(fit(split, {"grad_accum": NO_PROBE}, loaders, num_sanity_val_steps=0), expected)
+
+
+@pytest.mark.parametrize("average", ["micro", "macro"])
+def test_validation_reports_a_functional_metric_of_the_whole_batch(average):
+    class Scored(Tagger):
+        def validation_step(self, batch, batch_idx):
+            loss, logits = self.entropy(batch)
+            score = multiclass_f1_score(logits[:, 0], batch[1][:, 0], 3, average)
+            self.log_dict({"val_loss": loss, "f1": score})
+
+    loaders, split = [loader(tagged(12)), loader(tagged(20))], Scored()
+    cap(split.net, 5)
+    assert_same(fit(split, {"grad_accum": NO_PROBE}, loaders), fit(Scored(), None, loaders))
 
 
 def test_the_loss_is_logged_exactly_by_any_reduction_and_with_an_empty_part():

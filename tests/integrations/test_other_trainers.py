@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from autoaccum import SplitWarning, memory_limit
+from autoaccum import memory_limit
 from tests.support import NO_PROBE
 
 pytest.importorskip("trl")
@@ -25,6 +25,43 @@ from tests.integrations.trainers import (
 @pytest.mark.parametrize("make", [sft, dpo, reward, grpo, embedder])
 def test_a_trainer_gets_its_own_update_and_logs(make, tmp_path):
     assert_matches_its_own_run(make, tmp_path)
+
+
+@pytest.mark.parametrize("joined", [1, 2])
+@pytest.mark.parametrize(("make", "rows"), [(sft, 36), (dpo, 36), (reward, 36), (grpo, 9)])
+def test_a_steady_step_takes_one_pass_and_one_call_for_its_logs(
+    make, rows, joined, tmp_path, monkeypatch
+):
+    # TRL's fused head then loops over its tokens, as it does for a real batch.
+    monkeypatch.setattr("trl.kernels.chunked_logprob.TOKEN_CHUNK_SIZE", 100)
+    trainer = make(
+        tmp_path, {"grad_accum": 2}, 12 // joined, rows, gradient_accumulation_steps=joined
+    )
+    real, calls = trainer.compute_loss, []
+
+    def counting(*args, **kwargs):
+        calls.append(trainer.state.global_step)
+        return real(*args, **kwargs)
+
+    trainer.compute_loss = counting
+    trainer.train()
+    assert calls.count(2) == 2 * joined + 1
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"), [(embedder, {}), (dpo, {"loss_type": ["aot"]})], ids=["negatives", "aot"]
+)
+def test_a_loss_that_couples_samples_sees_all_accumulated_batches(make, settings, tmp_path):
+    expected = outcome(make(tmp_path, **settings))
+    settings = settings | {"gradient_accumulation_steps": 2, "per_device_eval_batch_size": 12}
+    assert_same(outcome(make(tmp_path, {"grad_accum": 2}, 6, **settings)), expected)
+
+
+def test_each_generation_in_a_step_is_divided_by_its_own_tokens(tmp_path):
+    settings = {"steps_per_generation": 1, "gradient_accumulation_steps": 2}
+    expected = outcome(grpo(tmp_path, None, 8, 4, **settings))
+    got = outcome(grpo(tmp_path, {"grad_accum": 2}, 8, 4, **settings))
+    assert_same((got[0], []), (expected[0], []))
 
 
 @pytest.mark.parametrize(
@@ -97,10 +134,8 @@ def test_a_coefficient_that_the_loss_adapts_moves_once_a_step(tmp_path):
     )
 
 
-def test_a_loss_that_uses_what_it_gathers_runs_whole_or_warns(tmp_path):
+def test_a_loss_that_uses_what_it_gathers_runs_whole(tmp_path):
     assert_same(outcome(kto(tmp_path, {"grad_accum": 3})), outcome(kto(tmp_path)))
-    with pytest.warns(SplitWarning, match="gathers"):
-        kto(tmp_path, {"grad_accum": 3, "reduction": "mean"}).train()
 
 
 @pytest.mark.filterwarnings("ignore:`return_outputs=True`")

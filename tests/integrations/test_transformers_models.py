@@ -1,6 +1,7 @@
 import copy
 import logging
 
+import numpy as np
 import pytest
 import torch
 
@@ -150,6 +151,76 @@ def test_batches_padded_to_different_lengths_make_one_update():
     report = Accumulator(model, memory_limit=tight_limit(model, long)).backward_all([short, long])
     assert report.grad_accum > 1
     assert_matches(report, model, expected, FLOAT32)
+
+
+def mixtral(has_mask):
+    experts = {"num_local_experts": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
+    balance = {"output_router_logits": True, "router_aux_loss_coef": 1.0}
+    model, batch = build("MixtralForCausalLM", **experts, **balance).float(), text()
+    return model, {key: rows for key, rows in batch.items() if has_mask or key != "attention_mask"}
+
+
+def in_two(batch):
+    return [{key: rows[cut] for key, rows in batch.items()} for cut in (slice(8), slice(8, None))]
+
+
+@pytest.mark.parametrize("has_mask", [True, False])
+@pytest.mark.parametrize("is_list", [False, True])
+def test_a_balance_loss_is_that_of_the_whole_batch_without_running_whole(is_list, has_mask):
+    model, batch = mixtral(has_mask)
+    expected = unsplit(model, own_loss, batch)
+    report = Accumulator(model, grad_accum=3).backward_all(in_two(batch) if is_list else [batch])
+    assert_matches(report, model, expected, FLOAT32)
+    assert not report.whole_loss
+
+
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_evaluation_gives_the_balance_loss_of_all_batches_as_one(has_mask):
+    model, batch = mixtral(has_mask)
+    expected = own_loss(copy.deepcopy(model).eval(), batch).detach()
+    report = Accumulator(model, grad_accum=Auto(max_microbatch_size=3)).evaluate(in_two(batch))
+    assert relative_error(report.loss, expected) <= FLOAT32
+    assert not report.whole_loss
+
+
+def speech(**settings):
+    convolutions = {"conv_dim": (8, 8), "conv_stride": (3, 2), "conv_kernel": (4, 3)}
+    positions = {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
+    model = build("Wav2Vec2ForCTC", layerdrop=0.0, **convolutions, **positions, **settings)
+    mask = torch.arange(240) < torch.linspace(140, 240, 12)[:, None]
+    sound = torch.randn(12, 240, dtype=torch.float64) * mask
+    labels = text(length=8)["labels"]
+    return model, {"input_values": sound, "attention_mask": mask.long(), "labels": labels}
+
+
+@pytest.mark.parametrize(
+    ("ctc", "reduction"), [("sum", None), ("sum", "sum"), ("mean", None), ("mean", "mean")]
+)
+def test_ctc_with_spec_augment_gives_the_unsplit_gradient(ctc, reduction, monkeypatch):
+    """SpecAugment draws its masks with NumPy. Here each depends on its row alone, so that plain
+    PyTorch gets the same ones."""
+    module = transformers.models.wav2vec2.modeling_wav2vec2
+    draw = module._compute_mask_indices
+
+    def draw_by_row(shape, *, attention_mask, **settings):
+        masks = []
+        for row in attention_mask:
+            np.random.seed(int(row.sum()))
+            masks.append(draw((1, shape[1]), attention_mask=row[None], **settings))
+        return np.concatenate(masks)
+
+    monkeypatch.setattr(module, "_compute_mask_indices", draw_by_row)
+    model, batch = speech(ctc_loss_reduction=ctc, mask_time_prob=0.3, mask_time_length=3)
+    expected = unsplit(model, own_loss, batch)
+    report = Accumulator(model, grad_accum=3, reduction=reduction).backward(batch)
+    assert_matches(report, model, expected, FLOAT32)
+    assert report.grad_accum == 3 and model.wav2vec2.masked_spec_embed.grad.any()
+
+
+def test_spec_augment_raises_no_false_alarm():
+    model, batch = speech(mask_time_prob=0.3, mask_time_length=3)
+    report = Accumulator(model, grad_accum=3).backward(batch)
+    assert report.grad_accum == 3 and report.loss.isfinite()
 
 
 @pytest.mark.parametrize("samples", [1, 2])

@@ -18,7 +18,7 @@ from tests.integrations.support import (
     tight_limit,
     trained,
 )
-from tests.support import relative_error, weights
+from tests.support import NO_PROBE, cap, relative_error, weights
 
 accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
@@ -147,6 +147,30 @@ def test_the_other_trainers_hooks_run_as_often_as_without_a_split(tmp_path):
     assert calls == ["get_batch_samples", "training_step", "_prepare_inputs"] * 4
 
 
+@pytest.mark.parametrize("joined", [1, 2])
+def test_a_steady_step_calls_the_loss_once_for_each_micro_batch(joined, tmp_path):
+    calls = []
+
+    class Counting(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            calls.append(self.state.global_step)
+            return super().compute_loss(*args, **kwargs)
+
+    assert_runs_alike(Counting, tmp_path, {"grad_accum": 3}, joined)
+    assert calls.count(1) == 1 + 3 * joined  # The first is that of the unsplit run.
+
+
+def test_the_trainer_is_exact_where_only_one_sample_fits(tmp_path):
+    model, data = build("LlamaForCausalLM"), text()
+    expected = trained(model, [data])
+    cap(model.lm_head, 1)
+    args, options = training_arguments(tmp_path, 12), {"grad_accum": NO_PROBE}
+    trainer = AutoAccumTrainer(
+        model, args, train_dataset=samples_of(data), accumulator_kwargs=options
+    )
+    check(trainer, expected, FLOAT32)
+
+
 def test_what_compute_loss_notes_on_the_trainer_counts_once(tmp_path):
     class Noting(transformers.Trainer):
         def __init__(self, *args, **kwargs):
@@ -267,7 +291,7 @@ def test_padding_is_trimmed_under_the_trainer(tmp_path):
     assert trainer.state.log_history[0]["loss"] == pytest.approx(expected[1][0], rel=FLOAT32)
 
 
-def test_an_evaluation_that_cannot_be_split_runs_whole_and_warns(tmp_path):
+def test_a_split_evaluation_may_export_its_tensors(tmp_path):
     class Exporting(transformers.Trainer):
         def compute_loss(self, *args, **kwargs):
             loss, outputs = super().compute_loss(*args, **kwargs)
@@ -278,8 +302,9 @@ def test_an_evaluation_that_cannot_be_split_runs_whole_and_warns(tmp_path):
         pass
 
     model, data = build("LlamaForCausalLM"), text(8)
-    with pytest.warns(UserWarning, match="not split"):
-        metrics = Mine(model, training_arguments(tmp_path, 8)).evaluate(samples_of(data))
+    options = {"grad_accum": Auto(max_microbatch_size=3)}
+    trainer = Mine(model, training_arguments(tmp_path, 8), accumulator_kwargs=options)
+    metrics = trainer.evaluate(samples_of(data))
     assert metrics["eval_loss"] == pytest.approx(own_loss(model, data).item(), rel=FLOAT32)
 
 

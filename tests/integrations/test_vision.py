@@ -66,13 +66,29 @@ def qwen(images):
         image_token_id=IMAGE,
         vision_start_token_id=START,
     )
+    return transformers.Qwen2VLForConditionalGeneration(config).double(), with_grids(images)
+
+
+def qwen3(images):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    vision = {"depth": 2, "hidden_size": 8, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"patch_size": 2, "out_hidden_size": 16, "num_position_embeddings": 16}
+    config = transformers.Qwen3VLConfig(
+        text_config=TEXT | {"rope_parameters": rope, "head_dim": 8},
+        vision_config=vision | {"deepstack_visual_indexes": [0]},
+        image_token_id=IMAGE,
+        vision_start_token_id=START,
+    )
+    return transformers.Qwen3VLForConditionalGeneration(config).double(), with_grids(images)
+
+
+def with_grids(images):
     grids = [[(1, 2 * (1 + (row + i) % 3), 4) for i in range(n)] for row, n in enumerate(images)]
     batch = rows_with([[h * w // 4 for _, h, w in own] for own in grids], [START])
     grid = torch.tensor([one for own in grids for one in own])
     pixels = torch.randn(int(grid.prod(1).sum()), 3 * 2 * 2 * 2, dtype=torch.float64)
     kinds = (batch["input_ids"] == IMAGE).int()
-    batch |= {"pixel_values": pixels, "image_grid_thw": grid, "mm_token_type_ids": kinds}
-    return transformers.Qwen2VLForConditionalGeneration(config).double(), batch
+    return batch | {"pixel_values": pixels, "image_grid_thw": grid, "mm_token_type_ids": kinds}
 
 
 @pytest.mark.parametrize("images", [[1, 2, 0, 0, 3, 1, 1, 1], [0, 2, 1, 1, 0, 0, 3, 1]], ids=str)
@@ -84,3 +100,12 @@ def test_each_row_keeps_its_images(make, images, grad_accum):
     report = Accumulator(model, grad_accum=grad_accum, memory_limit=limit).backward(batch)
     assert_matches(report, model, unsplit(model, own_loss, batch), FLOAT32)
     assert report.grad_accum > 1 and not report.whole_loss
+
+
+@pytest.mark.parametrize("reduction", [None, "mean"])
+def test_qwen3_vl_gets_the_unsplit_gradient_from_its_own_loss(reduction):
+    model, batch = qwen3([1, 2, 0, 0, 3, 1, 1, 1])
+    expected = unsplit(model, own_loss, batch)
+    report = Accumulator(model, grad_accum=4, reduction=reduction).backward(batch)
+    assert_matches(report, model, expected, FLOAT32)
+    assert report.grad_accum == 4
