@@ -295,7 +295,7 @@ def test_a_fixed_split_is_never_retried():
 @pytest.mark.parametrize("error", [ValueError("bad"), KeyboardInterrupt()])
 def test_other_errors_pass_untouched_and_leave_no_trace(error):
     def loss(model, x):
-        if x[0] == 7:
+        if (x == 7).any():
             raise error
         return toy_loss(model, x)
 
@@ -402,7 +402,7 @@ def test_predictions_come_in_order_after_a_real_oom(caplog):
 
 
 @cpu_only
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_state_gives_its_split(version):
     model, batch = mlp(hidden=512), classification(400)
     accumulator = Accumulator(model, memory_limit="1MiB")

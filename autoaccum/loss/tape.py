@@ -118,7 +118,7 @@ def over_ranks(own: Totals | None, strategy: Strategy) -> Totals | Doubt | None:
                 return numbers
             wide = iter(tensors)
             sums = [next(wide).to(total.dtype) for total in own.sums]
-            counts = [None if count is None else next(wide) for count in own.counts]
+            counts: list[Any] = [None if count is None else next(wide) for count in own.counts]
             samples = int(sum(row[0] for row in rows))
             return own._replace(samples=samples, sums=sums, counts=counts, numbers=numbers)
     totals: Totals | None = None

@@ -40,7 +40,8 @@ class CudaMemory(Memory):
             return self._allocatable(available_ram() if unified else free_bytes(self.device))
 
     def usable(self) -> int:
-        return self.available() - _LOST_TO_ROUNDING
+        gaps = min(self._current("inactive_split_bytes"), 2 * _SEGMENT)  # Beside lasting tensors.
+        return self.available() - max(gaps, _LOST_TO_ROUNDING)
 
     def usage(self) -> Usage:
         stats = self._stats()

@@ -173,6 +173,7 @@ class Planner:
         self.gauge, self.learned = Gauge(budget.memory), LearnedSplit()
         self.is_short_of_memory = False  # After an OOM, or with room for fewer than two batches.
         self._costs: dict[float, Cost] = {}  # The probe's, by size of unit.
+        self._levels: dict[tuple[int, float], int] = {}  # Of saving, by shape. Probes found them.
         self._optimizer_states: int | None = None  # How many parameters have some.
         self._spare = -_READ_EVERY, 0.0  # When the room for prefetching was read, and what it was.
         # The probe's word on the latest shape holds until the free memory is read again.
@@ -180,7 +181,7 @@ class Planner:
         self._least, self._capacity = Split(1), math.inf
 
     def resume(self, learned: LearnedSplit) -> None:
-        self.learned, self._costs, self._shape = learned, {}, None
+        self.learned, self._costs, self._levels, self._shape = learned, {}, {}, None
 
     def choose(
         self,
@@ -200,7 +201,7 @@ class Planner:
             states += len(optimizer.state)
         if states != self._optimizer_states:
             if self._optimizer_states is not None and learned.free is not None:
-                self._read_free(reserve, _FINE_NOISE)
+                self._read_free(reserve, 0.0 if self._calibrate(batch) else _FINE_NOISE)
             self._optimizer_states = states
         is_tight = self._capacity < 4 * batch.units or learned.free is None
         if self.probes and is_tight and learned.batches % _READ_EVERY == 0:
@@ -211,7 +212,9 @@ class Planner:
             parts = parts_for(batch.units, self._capacity * (1 - headroom), batch.group)
             parts = max(parts, required_parts(self.setting, batch.units, batch.group))
             needs_saving = batch.units == 1 < batch.samples and self._capacity < 1
-            self._least = Split(min(parts, batch.units), saving(batch) if needs_saving else 0)
+            if needs_saving and shape not in self._levels:
+                self._levels[shape] = saving(batch)
+            self._least = Split(min(parts, batch.units), self._levels.get(shape, 0))
             self._shape = shape
         self.is_short_of_memory = self._capacity < 2 * batch.units or learned.fails < math.inf
         if learned.fails == math.inf or not self.retries:
@@ -237,12 +240,25 @@ class Planner:
             self._spare = self.learned.batches, free
         return rise is not None and rise + more <= self._spare[1] * (1 - _NOISE / 2)
 
+    def _calibrate(self, batch: Batch) -> bool:
+        """Raises the probe's costs to what a step has taken, since a few samples do not show a
+        kernel's scratch space. The first step had the optimizer's room for that."""
+        parts, saving = self._least
+        rise = self.gauge.expected_rise(load_of(batch, parts), (parts > 1, saving)) or 0
+        factor = rise / (self.probed_bytes(batch, parts) or math.inf)
+        if factor > _NEAR:
+            self._costs = {
+                size: [(fixed, factor * per_unit) for fixed, per_unit in cost]
+                for size, cost in self._costs.items()
+            }
+        return factor > _NEAR
+
     def _read_free(self, reserve: Reserve, noise: float) -> None:
         if (usable := self.budget.memory.usable()) is None:
             return
         free, learned = usable - reserve(self.budget.device), self.learned
         if learned.free is None or not math.isclose(free, learned.free, rel_tol=noise):
-            learned.free, self._shape = free, None
+            learned.free, self._shape, self._levels = free, None, {}
             learned.capacities = {s: units_within(cost, free) for s, cost in self._costs.items()}
 
     def _probed(

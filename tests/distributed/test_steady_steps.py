@@ -1,4 +1,4 @@
-"""A steady DDP step votes once, and is still right when a rank breaks the pattern."""
+"""What a steady DDP step exchanges, and that it is still right when a rank breaks the pattern."""
 
 import copy
 import itertools
@@ -50,7 +50,7 @@ def two_means(model, batch):
 
 def steady(model, own, loss=None, grad_accum=NO_PROBE):
     accumulator = Accumulator(model, loss, grad_accum=grad_accum)
-    for _ in range(4):  # The next check is at the eighth step.
+    for _ in range(4):  # The next check is at the sixteenth step.
         accumulator.backward(own)
     model.zero_grad()
     return accumulator
@@ -67,7 +67,7 @@ def collectives_in(work):
 
 
 @on_ranks(2, 3)
-def test_a_steady_step_makes_two_collectives_beside_the_gradients(rank, size):
+def test_a_steady_step_makes_three_collectives_beside_the_gradients(rank, size):
     losses = (cross_entropy, squares, masked_mean, declared, two_means)
     for loss, parts in itertools.product(losses, (1, 2 + rank)):
         plain, sizes = Tagger(), [4, 6, 5][:size]
@@ -75,7 +75,7 @@ def test_a_steady_step_makes_two_collectives_beside_the_gradients(rank, size):
         own = share(batch, sizes, rank)
         accumulator = steady(model, own, loss, parts)
         report, made = collectives_in(lambda: accumulator.backward(own))  # noqa: B023
-        assert made == {"gloo:all_gather": 1, "gloo:all_reduce": 2}, (loss, parts)
+        assert made == {"gloo:all_gather": 2, "gloo:all_reduce": 2}, (loss, parts)
         assert report.samples == sum(sizes)
         reference = cross_entropy if loss is declared else loss
         assert_joined(report, model, unsplit(plain, reference, batch))
@@ -94,7 +94,7 @@ def test_the_trainer_adds_a_vote_only_for_a_callback_that_may_stop_it(rank, size
         return sum(event.name.startswith("gloo:") for event in profile.events())
 
     on_one_rank = [lambda report: None] * rank
-    for callbacks, each in ((JsonLinesLogger(tmp_path / "log"), 3), (on_one_rank, 4)):
+    for callbacks, each in ((JsonLinesLogger(tmp_path / "log"), 4), (on_one_rank, 5)):
         assert made_by(14, callbacks) - made_by(10, callbacks) == 4 * each
 
 
@@ -104,7 +104,7 @@ def test_the_trainer_adds_a_vote_only_for_a_callback_that_may_stop_it(rank, size
     ids=str,
 )
 @on_ranks(3)
-def test_a_rank_with_more_or_fewer_batches_recalls_the_others(rank, size, batches, in_place):
+def test_a_rank_may_have_more_or_fewer_batches(rank, size, batches, in_place):
     def loss(model, batch):
         if in_place:  # A second run would need the original.
             batch[0].add_(1).remainder_(7)
@@ -122,7 +122,7 @@ def test_a_rank_with_more_or_fewer_batches_recalls_the_others(rank, size, batche
 
 
 @on_ranks(2)
-def test_an_oom_in_a_steady_step_is_retried_also_beside_a_recall(rank, size):
+def test_an_oom_in_a_steady_step_is_retried_also_beside_a_rank_without_data(rank, size):
     plain, batch = Tagger(), text(8)
     for other_has_data in (True, False):
         model, own = spread(plain, "ddp"), share(batch, 4, rank)
@@ -147,9 +147,9 @@ def test_an_oom_at_any_allocation_before_the_reducer_hangs_no_rank(rank, size):
         model.zero_grad()
         reduce, failure = accumulator.strategy.reduce, FailOnce(number if rank else -1)
 
-        def unfailing(leaves, reduce=reduce, failure=failure):
+        def unfailing(reduce=reduce, failure=failure):
             left, failure.left = failure.left, -1
-            reduce(leaves)
+            reduce()
             failure.left = left
 
         with mock.patch.object(accumulator.strategy, "reduce", unfailing), failure:

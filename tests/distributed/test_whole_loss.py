@@ -213,15 +213,12 @@ def test_if_one_rank_cannot_hold_the_whole_loss_all_go_on_in_parts(rank, size):
 
 @needs_fsdp2
 @on_ranks(2)
-def test_under_fsdp2_a_coupled_loss_warns_and_goes_on(rank, size):
+def test_under_fsdp2_a_coupled_loss_is_refused(rank, size):
     model, batch = mlp(), pairs(8)
     sharded = spread(model, "fsdp")
-    with pytest.warns(SplitWarning, match="Use DDP"):
-        report = Accumulator(sharded, contrastive, grad_accum=2).backward(share(batch, 4, rank))
-    parts = unsplit(
-        model, lambda m, b: sum(contrastive(m, share(b, 2, i)) for i in range(4)) / 4, batch
-    )
-    assert_joined(report, sharded, parts)
+    with pytest.raises(ValueError, match="Use DDP"):
+        Accumulator(sharded, contrastive, grad_accum=2).backward(share(batch, 4, rank))
+    assert all(parameter.grad is None for parameter in sharded.parameters())
 
 
 @on_ranks(2)

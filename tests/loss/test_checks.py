@@ -56,7 +56,7 @@ def test_checks_run_at_split_steps_1_16_and_256():
 
 
 @cpu_only
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_state_keeps_the_mode(version):
     def loss(model, batch):
         return entropy(model, batch) + LOSSES["sum over a constant"](model, batch)

@@ -88,10 +88,11 @@ def batch_of(*shape):
 def test_never_goes_under_the_probes_split():
     learned, batch = LearnedSplit(), batch_of(64, 1)
     learned.note(batch, Split(16), failed=Split(8))
-    for _ in range(200):
-        learned.note(batch, split := learned.after_shortage(batch, fewest=3), None)
-        assert split.parts >= 3
-    assert split.parts == 3
+    splits = []
+    while learned.fails < math.inf and len(splits) < 200:
+        learned.note(batch, split := learned.after_shortage(batch, fewest=10), None)
+        splits.append(split.parts)
+    assert min(splits) == splits[-1] == 10
 
 
 def test_checkpointing_is_for_large_samples_and_ends_with_the_shortage():

@@ -113,12 +113,18 @@ def test_a_stream_that_raises_undoes_a_module_met_in_its_second_batch():
     counter = Counter()
 
     def loss(model, x):
-        if x[0] > 20:
-            raise LookupError
-        return toy_loss(model, counter(x) if x[0] > 10 else x)
+        return toy_loss(model, counter(x) if len(read) > 1 else x)
 
+    def loader():
+        for first in (1, 11):
+            read.append(first)
+            yield numbers(first, first + 3)
+        assert counter.seen
+        raise LookupError
+
+    read = []
     with pytest.raises(LookupError):
-        Accumulator(Toy(), loss).backward_all(numbers(n, n + 3) for n in (1, 11, 21))
+        Accumulator(Toy(), loss).backward_all(loader())
     assert counter.seen == counter.rows == 0
 
 
@@ -168,9 +174,8 @@ def test_the_modules_of_loaders_metrics_and_other_threads_are_left_alone():
     norm = on_device(nn.BatchNorm1d(1).double())
 
     def loss(model, x):
-        thread = threading.Thread(target=other, args=(x,))
+        thread = threading.Thread(target=lambda: calls.append(len(other(x))))
         thread.start(), thread.join()
-        calls.append(len(x))
         return toy_loss(model, x)
 
     def loader():
