@@ -45,7 +45,7 @@ class Failure(Lesson):
     modules: tuple[int, ...] = ()  # The ids of those that were running, from the outermost in.
 
 
-class _CalledOff(BaseException):
+class CalledOff(BaseException):
     """Another rank's attempt failed. Not an `Exception`, which the user's code might swallow."""
 
     def __init__(self, out_of_memory: bool) -> None:
@@ -101,7 +101,7 @@ class Strategy:
             if self.size > 1:
                 self._end_attempt(_LESSON if isinstance(result, Lesson) else _FINE)
             return result
-        except _CalledOff as other:
+        except CalledOff as other:
             return Failure(other.out_of_memory)
         except Exception as error:
             shortage = recognise(error)
@@ -236,7 +236,7 @@ class Distributed(Strategy):
         """A row for each rank with its `numbers`."""
         votes = self._cast(_FINE, place, numbers)
         if status := votes[:, _STATUS].max():
-            raise _CalledOff(bool(status == _OUT_OF_MEMORY))
+            raise CalledOff(bool(status == _OUT_OF_MEMORY))
         if (votes[:, _PLACE] != float(place)).any():
             raise _Fatal(
                 "The ranks are out of step. All must make the same calls, and under FSDP2 run the "

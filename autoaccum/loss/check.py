@@ -20,7 +20,7 @@ from autoaccum.batch.layout import Rows
 from autoaccum.batch.merge import own_rows
 from autoaccum.batch.split import Batch, BatchReader, count_rows
 from autoaccum.batch.text import Padding, Trim
-from autoaccum.distributed.strategy import Failure, Strategy
+from autoaccum.distributed.strategy import CalledOff, Failure, Strategy
 from autoaccum.facts import Doubt, Facts, Form, Learned, Severity, Unchecked
 from autoaccum.loss import labels
 from autoaccum.loss.compare import (
@@ -385,6 +385,8 @@ class Check:
             self._start.restore()
         if not isinstance(result, Failure):
             return result
+        if not result.out_of_memory:  # Another rank has left the check with a lesson of its own.
+            raise CalledOff(out_of_memory=False)
         self._shortage = result.text or "Another rank is out of memory."
         self._strategy.memory.free()
         return None

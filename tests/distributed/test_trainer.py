@@ -287,9 +287,7 @@ def test_an_overflow_in_one_shard_skips_the_step_on_every_rank(rank, size, kind)
     start = whole(model.parameters())
 
     def loss(model, batch):
-        logits = model(batch[0])
-        if rank == 1 and not weights and logits.requires_grad:
-            logits.register_hook(lambda grad: grad * torch.inf)
+        logits = model(batch[0]) * (torch.inf if rank == 1 and not weights else 1.0)
         return torch.nn.functional.cross_entropy(logits, batch[1])
 
     scaler = torch.amp.GradScaler("cpu", 1024.0)

@@ -221,6 +221,17 @@ def test_under_fsdp2_a_coupled_loss_is_refused(rank, size):
     assert all(parameter.grad is None for parameter in sharded.parameters())
 
 
+@needs_fsdp2
+@on_ranks(2)
+def test_under_fsdp2_a_doubt_on_one_rank_is_raised_on_all(rank, size):
+    def loss(model, batch):
+        outputs = model(batch[0])
+        return outputs.var(0).sum() if rank else outputs.square().mean()
+
+    with pytest.raises(ValueError, match="Use DDP"):
+        Accumulator(spread(mlp(), "fsdp"), loss).backward(share(pairs(8), 4, rank))
+
+
 @on_ranks(2)
 def test_ranks_packed_sequences_are_joined_for_a_coupled_loss(rank, size):
     model, batch = packed.Tagger().double(), BatchReader(None, 1).read(packed.batch_of(False))
