@@ -19,6 +19,7 @@ from autoaccum.loss.means import Number
 from autoaccum.loss.objective import SAMPLES, SHOWN, Objective, Recording
 from autoaccum.loss.record import INPUT, LOSS, UNSEEN, Record
 from autoaccum.loss.tape import (
+    BRANCHES,
     Slopes,
     Solution,
     Totals,
@@ -31,6 +32,8 @@ from autoaccum.loss.tape import (
 from autoaccum.memory.oom import recognise
 
 Call = Callable[[Callable[[], Any]], tuple[Any, Any]]  # Makes a call, and gives its outputs too.
+
+_OTHER_BRANCH = Doubt("it takes another branch for the whole batch than for its parts")
 
 
 class Sums:
@@ -77,13 +80,13 @@ class Sums:
             del recording
         return None
 
-    def solve(self, slopes: bool, are_shared: bool = False) -> Solution | Lesson | None:
+    def solve(self, slopes: bool, have_added_up: bool = False) -> Solution | Lesson | None:
         """The loss of all ranks' samples, or None if there are none.
 
-        Unless the totals `are_shared` already, the ranks add them up first.
+        The ranks add their totals up first, unless they `have_added_up` already.
         """
         strategy, own = self._strategy, self.totals
-        if strategy.size > 1 and not are_shared:
+        if strategy.size > 1 and not have_added_up:
             totals = over_ranks(own, strategy)
             if isinstance(totals, Doubt):
                 return totals
@@ -111,7 +114,7 @@ class Sums:
         with torch.enable_grad() if then else self._objective.forward_only(facts.differentiates):
             recording, lesson = self._read(model.copy_of(batch, rows), answers)
         if not lesson and self.form and self.form.signature != self.totals.form.signature:
-            lesson = Doubt("it takes another branch for the whole batch than for its parts")
+            lesson = _OTHER_BRANCH
         if not lesson and then:
             then()
         if recording:
@@ -135,7 +138,7 @@ class Sums:
             if solution.answers == answers:
                 break
         if self.totals.branches != [a for a in solution.answers if isinstance(a, bool)]:
-            return Doubt("it takes another branch for the whole batch than for its parts")
+            return _OTHER_BRANCH
         return solution
 
     def _read(
@@ -279,6 +282,7 @@ class Train(_Training):
             lesson = sums.accumulate()
         attempt.strategy.reset()
         attempt.start.restore()
+        first = sums.totals  # Of this rank alone.
         if lesson := lesson or self._settle(sums, attempt):
             return lesson
         again = Sums(attempt, self._objective)
@@ -291,7 +295,12 @@ class Train(_Training):
             self._push_solved(again, attempt, micro_batch)
             return None
 
-        return again.accumulate(then, own_outputs)
+        lesson = again.accumulate(then, own_outputs)
+        is_compared = attempt.plan.is_careful and attempt.model.device.type != "meta"
+        second = again.totals
+        if not lesson and is_compared and first and second and not first.is_like(second):
+            return Doubt("it gives other sums when a micro-batch is run again")
+        return lesson
 
     def _settle(self, sums: Sums, attempt: Attempt) -> Lesson | None:
         """Finds the real slopes, and corrects the gradients that were made with guessed ones."""
@@ -366,7 +375,7 @@ class Stream(_Training):
                 if not units:
                     units.update(_first_guess(own, attempt, micro_batch, in_proportion=False))
                 if tuple(units) != own.form.trained:
-                    return Doubt("it takes different branches in different micro-batches")
+                    return BRANCHES
                 slope = dict(list(units.items())[turn : turn + 1])
                 self._push(own, attempt, micro_batch.real, slope, {})
                 return None

@@ -261,6 +261,8 @@ class Accumulator:
                 return self._commit(step, result, outputs)
         except NeedsItsBatch as refusal:
             if self.strategy.any(list(itertools.islice(batches, 1))):
+                assert step.rng is not None
+                step.rng.restore()
                 raise ValueError(*refusal.args) from None
         return self._train_in_hand([batch.data for batch in own])
 

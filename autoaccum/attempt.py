@@ -52,6 +52,7 @@ class Plan(NamedTuple):
     cuts: list[Cut]  # A rank without a batch has none.
     saving: int = 0
     idle: int = 0  # Further micro-batches of weight 0, which keep step with the other ranks.
+    is_careful: bool = False  # Whether the step has had a check, and so may wait for the device.
     whole: Any = None  # In whole-batch mode, the `WholeBatch`.
 
 
@@ -185,7 +186,7 @@ class Backward:
 
     def adopt_leaves(self, roots: list[Tensor], graph_size: int | None = None) -> None:
         """Takes in leaves outside the model, such as a criterion's. Walking a graph takes time, so
-        within one attempt its size stands for it."""
+        one with as many nodes as an earlier one of the attempt is taken to have the same leaves."""
         if graph_size is None or graph_size not in self._explored:
             self._explored.add(graph_size or 0)
             self.grads.adopt(_torch.leaves_of(roots))
@@ -227,7 +228,7 @@ class Backward:
         self.grads.complete()
         if self._is_short:
             self.note_gradients()
-        if planner.retries and not self.grads.held:
+        if planner.may_retry and not self.grads.held:
             if self._is_short and not planner.learned.batches:
                 planner.budget.memory.empty_cache()  # Or the optimizer's state would settle in it.
             if self._can_go_finer and planner.budget.optimizers:

@@ -126,7 +126,7 @@ class Evaluate:
         if self.sums and self.sums.totals and self.sums.totals.samples == self._samples:
             sums = Sums(attempt, self._objective)
             sums.continue_from(self.sums)
-            solution = sums.solve(slopes=False, are_shared=True)
+            solution = sums.solve(slopes=False, have_added_up=True)
             if solution and not isinstance(solution, Lesson):
                 values |= solution.values
         return Result(self._samples, values)

@@ -34,7 +34,7 @@ class Facts(NamedTuple):
     # The mode.
     whole_batch: str | None = None  # Why the loss needs its whole batch, if it does.
     sums_first: bool = False  # Whether its slopes have turned out to depend on the totals.
-    # What the checks have confirmed. Each scheduled check forgets it.
+    # What the checks have confirmed. A scheduled check confirms the forms and widths anew.
     forms: Mapping[Hashable, Form] = {}  # By the record's key.
     counts: Mapping[Hashable, Mapping[str, str]] = {}  # Of unreadable outputs, by outline.
     sample_sizes: tuple[float, float] = (math.inf, 0.0)  # The range, where samples differ in shape.

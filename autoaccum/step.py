@@ -73,13 +73,13 @@ class Step:
         self.most_parts = self.retries = self.batches_done = 0
         self.peak: int | None = None
         self.mode = Mode.UNSPLIT  # Of the latest attempt.
-        self._first: Snapshot | None = None
+        self._before_step: Snapshot | None = None  # `_start` is from before the latest batch.
         self._rewind: Any = None
-        self._is_counted = False  # Among the task's split steps.
+        self._is_split_step = False
 
     def __enter__(self) -> "Step":
         # A stream's loader may draw random numbers before the first snapshot.
-        self._rng = RNGState(self._model.devices) if self._is_stream else None
+        self.rng = RNGState(self._model.devices) if self._is_stream else None
         self._stepping = self._strategy.stepping()
         self._stepping.__enter__()
         try:
@@ -87,6 +87,8 @@ class Step:
                 self._backward.begin(self._is_stream)
             self._model.__enter__()
         except BaseException:
+            if self._backward:
+                self._backward.grads.roll_back()
             self._stepping.__exit__(None, None, None)
             raise
         return self
@@ -96,15 +98,15 @@ class Step:
         self._stepping.__exit__(None, None, None)
         if kind is None:
             self._task.facts = self.facts
-            self._task.split_steps += self._is_counted
+            self._task.split_steps += self._is_split_step
             return
         self._outputs.clear()
         if self._backward:
             self._backward.grads.roll_back()
-        if self._first:
-            self._first.restore()
-        if self._rng:
-            self._rng.restore()
+        if self._before_step:
+            self._before_step.restore()
+        if self.rng and kind is not NeedsItsBatch:  # Then the loader's draws are going to count.
+            self.rng.restore()
 
     def each_batch(self, batches: Iterator[Any]) -> Iterator[list[Batch]]:
         """This rank's batches one by one, and then none for as long as another rank has more."""
@@ -127,13 +129,15 @@ class Step:
             search = self.begin(work, own)
             given = strategy.borrow(own, self.read) if strategy.is_sharded else own
             self._request: Unchecked | None = None
-            while True:  # It ends, since splits only get finer and facts only grow.
+            while (
+                True
+            ):  # Each lesson makes the split finer or the mode more general, or adds a form.
                 batches = self._arranged(given) if len(given) > 1 else given
                 if batches != search.batches:
                     search.begin(batches, self.facts)
                 plan = self._plan(work, search, len(given))
                 attempt = partial(self._attempt, work, plan, search)
-                outcome = strategy.attempt(attempt, planner.retries)
+                outcome = strategy.attempt(attempt, planner.may_retry)
                 if not isinstance(outcome, Lesson):
                     break
                 self._drop(outcome)
@@ -165,7 +169,7 @@ class Step:
         model, backward = self._model, self._backward
         model.buffer_changes.count_batch()
         self._start = model.snapshot()
-        self._first = self._first or self._start
+        self._before_step = self._before_step or self._start
         self._planner.gauge.start()
         self._is_first_attempt = True
         self._whole: WholeBatch | None = None
@@ -181,17 +185,12 @@ class Step:
 
     def _arranged(self, given: list[Batch]) -> list[Batch]:
         """Several batches in hand are joined into one, where that changes nothing but the cuts."""
-        facts, model, is_declared = (
-            self.facts,
-            self._model,
-            self._objective and self._objective.reduction,
-        )
-        takes_batch_statistics = self._reader.group != 1 or model.has_batch_statistics()
-        if takes_batch_statistics or facts.forbids_joining or is_declared:
+        facts, is_declared = self.facts, self._objective and self._objective.reduction
+        if self._has_batchnorm() or facts.forbids_joining or is_declared:
             return given
         needs_whole = bool(facts.whole_batch) or self._is_declared_whole()
         needs_whole &= not self._strategy.is_sharded
-        if not (needs_whole or self._planner.retries):  # A fixed split is one of each batch.
+        if not (needs_whole or self._planner.may_retry):  # A fixed split applies to each batch.
             return given
         for pad in (False, True):
             if pad not in self._joined:
@@ -218,8 +217,8 @@ class Step:
         is_one = parts == 1 and strategy.size == 1 and not self._is_stream
         if self._objective is None or (is_one and given == 1 and not cuts[0].padding):
             return Plan(Mode.UNSPLIT, cuts, saving, idle)
-        if not self._is_counted:
-            self._is_counted = True
+        if not self._is_split_step:
+            self._is_split_step = True
             if is_check_due(self._task.split_steps + 1):
                 self._forget_checks()
         return self._with_mode(Plan(Mode.UNSPLIT, cuts, saving, idle), is_one)
@@ -262,11 +261,13 @@ class Step:
         model = self._model
         if batch.refusal or batch.leaves or not batch.takes_indices or self._is_declared_whole():
             return False
-        # BatchNorm would see other samples, and each width would be a CUDA graph of its own.
-        has_batchnorm = self._reader.group != 1 or model.has_batch_statistics()
         is_ragged = batch.has_graphs or batch.lengths is not None
+        # BatchNorm would see other samples, and each width would be a CUDA graph of its own.
         is_fixed = self._strategy.is_sharded or _torch.replays_cuda_graphs(model.device)
-        return not (has_batchnorm or is_ragged or is_fixed)
+        return not (self._has_batchnorm() or is_ragged or is_fixed)
+
+    def _has_batchnorm(self) -> bool:
+        return self._reader.group != 1 or self._model.has_batch_statistics()
 
     def _kind_of(self, padding: Padding) -> int:
         """An evaluation that hands over the model's outputs may see padding that others do not."""
@@ -295,15 +296,16 @@ class Step:
                 self._task.chunk_specs,
                 self._strategy,
                 self._reader,
-                self._planner.retries,
+                self._planner.may_retry,
             )
             if self._whole.prepare(plan, facts):
                 return plan._replace(mode=Mode.WHOLE_BATCH, whole=self._whole)
             if facts.is_approximate:
                 return plan._replace(mode=Mode.APPROXIMATE)
         may_go_first = facts.sums_first and not self._is_stream
-        is_first = may_go_first and plan.idle + sum(len(cut.rows) for cut in plan.cuts) > 1
-        return plan._replace(mode=Mode.SUMS_FIRST if is_first else Mode.ONE_PASS)
+        if may_go_first and plan.idle + sum(len(cut.rows) for cut in plan.cuts) > 1:
+            return plan._replace(mode=Mode.SUMS_FIRST, is_careful=facts is not self._task.facts)
+        return plan._replace(mode=Mode.ONE_PASS)
 
     def _why_closed(self, plan: Plan) -> str | None:
         """What keeps whole-batch mode from being used at all, and the cure."""
@@ -349,7 +351,7 @@ class Step:
         self._model.running = 0
         try:
             with search.saved(plan):
-                if self._is_counted and (lesson := self._check(work, plan)):
+                if self._is_split_step and (lesson := self._check(work, plan)):
                     return lesson
                 if self._backward:
                     self._backward.begin_attempt(plan, rise)
@@ -457,10 +459,8 @@ class Step:
             batch.require_unchanged()
         if isinstance(outcome, Failure):
             self._is_first_attempt &= not outcome.out_of_memory
-            self.retries += (
-                outcome.out_of_memory if self._strategy.is_sharded else bool(outcome.text)
-            )
-        if isinstance(outcome, Failure) and outcome.text:
+            self.retries += outcome.out_of_memory if self._strategy.is_sharded else outcome.is_own
+        if isinstance(outcome, Failure) and outcome.is_own:
             outcome = self._after_oom(outcome, plan, search)
         if isinstance(outcome, Unchecked):
             self._request = outcome

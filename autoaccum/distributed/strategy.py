@@ -40,9 +40,13 @@ class Failure(Lesson):
     """An attempt has run out of memory here, or has been called off by another rank."""
 
     out_of_memory: bool
-    text: str | None = None  # None if it was not this rank that ran out.
+    text: str | None = None  # Of the error, if it is this rank's own.
     doubtful: BaseException | None = None  # An error that may have nothing to do with memory.
     modules: tuple[int, ...] = ()  # The ids of those that were running, from the outermost in.
+
+    @property
+    def is_own(self) -> bool:
+        return self.text is not None
 
 
 class CalledOff(BaseException):

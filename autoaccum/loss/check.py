@@ -38,6 +38,7 @@ from autoaccum.loss.inspection import (
     Inspection,
     Larger,
     declared_form,
+    enlarged,
     is_declared,
     pairs_by_position,
 )
@@ -113,6 +114,8 @@ class Check:
         is_alike = len({run.read({}, self._without).key for run in runs}) == 1
         if is_alike and not is_declared(record) and not self._pretend(runs, batch.samples):
             return Doubt("it takes another branch for more samples")
+        if not is_declared(record) and self._branches_on_a_late_count(runs[0], record):
+            return Doubt("it branches on a figure of the batch")
         form, doubts = self._inspect(runs, {})
         if form is not None and request.key not in (None, record.key):
             hidden = Doubt("it makes other calls from one micro-batch to the next")
@@ -120,7 +123,7 @@ class Check:
                 hidden = Doubt("it is compiled, which hides its sums", Severity.FUSED)
             names = [name for name in record.outputs if not is_declared(record, name)]
             doubts = {name: max(doubts.get(name, hidden), hidden, key=_severity) for name in names}
-        if objective.has_pairs or batch.is_end_to_end or is_last_resort:
+        if objective.has_pairs or batch.is_end_to_end or batch.refusal or is_last_resort:
             doubts = {name: d for name, d in doubts.items() if d.severity is not Severity.CUTS}
         if objective.reduction and doubts:  # The declaration vouches for the named losses too.
             return self._learned(request, runs, dict.fromkeys(doubts, SAMPLES))
@@ -242,6 +245,22 @@ class Check:
         self._pretended = run and (run, many / few)
         return not run or run.read({}, self._without).key == runs[-1].read({}, self._without).key
 
+    def _branches_on_a_late_count(self, run: Recording, record: Record) -> bool:
+        """A count that escapes after the loss exists is taken to be for a log. This tries that."""
+        late = [escape.answer for escape in run.recorder.escapes[len(record.escapes) :]]
+        if not self._strategy.any(int in map(type, late)):
+            return False
+        larger = [enlarged(answer) if type(answer) is int else answer for answer in late]
+        other = self._ask(run, record.answers() + larger)
+        return other is not None and other.read({}, self._without).key != record.key
+
+    def _ask(self, run: Recording, answers: list[Any]) -> Recording | None:
+        """The same call with other answers to its escapes, unless they make it raise."""
+        with contextlib.suppress(_Raised):
+            part = _Part(run.micro_batch.batch, run.micro_batch.rows)
+            return self._try(partial(self._record, part, answers))
+        return None
+
     def _record(
         self, part: _Part, answers: Sequence[Any] = (), recorder: Pretender | None = None
     ) -> Recording:
@@ -264,19 +283,14 @@ class Check:
             return None, {name: loops for name in small.outputs if not is_declared(small, name)}
 
         def ask(answers: list[Any]) -> Record | None:
-            with contextlib.suppress(_Raised):
-                part = _Part(first.batch, first.rows)
-                if recording := self._try(partial(self._record, part, answers)):
-                    return recording.read(counts, self._without)
-            return None
+            recording = self._ask(runs[0], answers)
+            return recording and recording.read(counts, self._without)
 
         is_opaque = first.batch.is_end_to_end or first.batch.refusal is not None
         large = Larger(others[0], last.samples / first.samples) if others else None
         run, growth = self._pretended or (None, 0.0)
         pretended = Larger(run.read(counts, self._without), growth) if run else None
         form, doubts = Inspection(small, large, pretended, first.samples, is_opaque).read(ask)
-        if first.batch.refusal:  # It is never cut, so cuts inside it stay what they are.
-            doubts = {name: d for name, d in doubts.items() if d.severity is not Severity.CUTS}
         if first.batch.lengths is not None and not _are_by_token_or_document(runs):
             doubts[LOSS] = Doubt("an extra output is neither by token nor by document")
         return form, doubts
@@ -533,8 +547,7 @@ def _uneven(record: Record, form: Form) -> Slopes:
     for index, slope in slopes.items():
         node = record.nodes[form.sums[index]]
         places = torch.arange(node.shape.numel(), device=node.value.device).view(node.shape)
-        is_plain_sum = node.reduced and node.reduced.count is None
-        size = 1 / max(node.reduced.elements, 1) if is_plain_sum and node.reduced else slope
+        size = 1 / max(node.reduced.elements, 1) if node.reduced and node.is_plain_sum else slope
         slopes[index] = size * (places + index).to(torch.float32).cos().add(1.5)
     return slopes
 

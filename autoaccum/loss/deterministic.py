@@ -28,14 +28,15 @@ _CHANGED = {
     *(functional.scaled_dot_product_attention, functional.multi_head_attention_forward),
     functional.batch_norm,
 }
+_LEVEL = 0.5  # What a uniform or normal draw gives.
 
 
 class Deterministic(TorchFunctionMode):
-    """Covers the common sources of randomness: dropout is off, and every draw gives `level`."""
+    """Covers the common sources of randomness: dropout is off, and every draw is a constant."""
 
-    def __init__(self, randomness: bool = True, batchnorm: bool = True, level: float = 0.5) -> None:
+    def __init__(self, randomness: bool = True, batchnorm: bool = True) -> None:
         super().__init__()
-        self._randomness, self._batchnorm, self._level = randomness, batchnorm, level
+        self._randomness, self._batchnorm = randomness, batchnorm
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _CHANGED:
@@ -48,7 +49,7 @@ class Deterministic(TorchFunctionMode):
             zeros = outputs.new_zeros(inputs.shape[1], dtype=getattr(args[1], "dtype", None))
             return func(outputs, zeros, zeros + 1, **(kwargs | {"training": False}))
         if self._randomness:
-            return _without_randomness(func, args, kwargs, self._level)
+            return _without_randomness(func, args, kwargs)
         return func(*args, **kwargs)
 
 
@@ -60,7 +61,7 @@ def _in_layer() -> bool:
     return bool(frame) and isinstance(frame.f_locals.get("self"), _BatchNorm)
 
 
-def _whole_number(func: Any, args: list[Any], kwargs: dict[str, Any], level: float) -> Tensor:
+def _whole_number(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
     kwargs.pop("generator", None)
     if func is torch.randint:
         fill, shape = torch.full, kwargs.pop("size") if "size" in kwargs else args.pop()
@@ -68,39 +69,39 @@ def _whole_number(func: Any, args: list[Any], kwargs: dict[str, Any], level: flo
         fill, shape = torch.full_like, args.pop(0)  # type: ignore[assignment]
     bounds = [*args, *(kwargs.pop(name) for name in ("low", "high") if name in kwargs)]
     low, high = bounds if len(bounds) == 2 else (0, bounds[0])
-    return fill(shape, low + int(level * (high - low)), **kwargs)
+    return fill(shape, low + int(_LEVEL * (high - low)), **kwargs)
 
 
-def _without_randomness(func: Any, args: Any, kwargs: dict[str, Any], level: float) -> Any:
+def _without_randomness(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func in _DROPOUTS:
         return args[0]
     if func in _NOISES:
         kwargs.pop("generator", None)
-        return _NOISES[func](*args, **kwargs) + level
+        return _NOISES[func](*args, **kwargs) + _LEVEL
     if func in _FILLS:
-        return args[0].fill_(level)
+        return args[0].fill_(_LEVEL)
     if func is Tensor.uniform_ and not kwargs.keys() - {"generator"}:
         low, high = (args[1] if args[1:] else 0), (args[2] if args[2:] else 1)
-        return args[0].fill_(low + level * (high - low))
+        return args[0].fill_(low + _LEVEL * (high - low))
     if func in (torch.randint, torch.randint_like):
-        return _whole_number(func, list(args), kwargs, level)
+        return _whole_number(func, list(args), kwargs)
     if func is torch.normal:
         kwargs.pop("generator", None)
         named = [kwargs.pop(name) for name in ("mean", "std", "size") if name in kwargs]
         given: list[Any] = [*args, *named]
         given += [1.0] * (len(given) == 1)
         mean, std, *size = given
-        value = mean + level * std
+        value = mean + _LEVEL * std
         return torch.full(size[0], float(value), **kwargs) if size else value.detach()
     if func is functional.gumbel_softmax:
         soft = (args[0] / kwargs["tau"]).softmax(kwargs["dim"])
         hard = (soft == soft.amax(kwargs["dim"], keepdim=True)).to(soft.dtype)
         return hard - soft.detach() + soft if kwargs["hard"] else soft
     if func in (torch.bernoulli, Tensor.bernoulli) and len(args) == 1:
-        return (args[0] > level).to(args[0].dtype)
+        return (args[0] > _LEVEL).to(args[0].dtype)
     if func in (torch.multinomial, Tensor.multinomial) and args[1:2] == (1,):
         shares = args[0].cumsum(-1)
-        return (shares <= level * shares[..., -1:]).sum(-1, keepdim=True)
+        return (shares <= _LEVEL * shares[..., -1:]).sum(-1, keepdim=True)
     if func in _RECURRENT:
         args = [0.0 if isinstance(arg, float) else arg for arg in args]  # Only dropout is one.
     if func is Tensor.bernoulli_:

@@ -60,18 +60,19 @@ _SHAPING = {
     *("expand", "broadcast_to", "repeat", "repeat_interleave", "tile", *_CUTS, *_INDEXING),
 }
 # Indices from these take each sample once, in its order.
-_OWN_INDICES = ("arange", "nonzero", "argwhere", "where")
+_OWN_INDICES = ("nonzero", "argwhere", "where")
+_EXTREMES = ("any", "all", "_is_any_true", "_is_all_true", "max", "min", "amax", "amin")
 _PRODUCTS = ("matmul", "__matmul__", "mm", "einsum", "linear", "cdist", "outer", "tensordot")
 
 
 class _Role(enum.Enum):
     ROWS = enum.auto()  # It has an axis of samples.
     SUM = enum.auto()
-    STEP = enum.auto()  # A figure of the whole batch, made from sums.
+    TAPE = enum.auto()  # A figure of the whole batch, made from sums.
     SHARED = enum.auto()  # It does not depend on the samples.
 
 
-_FIGURES = (_Role.SUM, _Role.STEP)
+_FIGURES = (_Role.SUM, _Role.TAPE)
 _declared_forms: dict[Hashable, Form] = {}
 
 
@@ -123,7 +124,7 @@ class Inspection:
         if any(numbers):
             # As in `total / max(mask.sum().item(), 4)`. Large answers show what is made of them.
             pairs = zip(small.answers(), numbers, strict=True)
-            other = ask and ask([2 * own + 1009 if is_sum else own for own, is_sum in pairs])
+            other = ask and ask([enlarged(own) if is_sum else own for own, is_sum in pairs])
             if other is None:
                 general = Doubt("it makes a shape from a figure of the batch", Severity.UNREADABLE)
             elif other.key != small.key:
@@ -135,7 +136,11 @@ class Inspection:
             is_own = self._roles[escape.node] is _Role.SHARED
             if escape.function == HOOK:
                 general = Doubt("it has a hook on a gradient")
-            elif not (is_replayed or is_own or isinstance(escape.answer, bool)):
+            elif is_replayed or is_own:
+                continue
+            elif isinstance(escape.answer, bool):
+                general = _worst([general, self._branch_doubt(escape.node)])
+            else:
                 reason = f"it takes data of the batch into Python, with `{escape.function}`"
                 general = _worst([general, Doubt(reason, Severity.UNREADABLE)])
         ends = [e.node for e, is_on in zip(small.escapes, replayed, strict=True) if is_on]
@@ -147,6 +152,23 @@ class Inspection:
         }
         found[LOSS] = _worst([found[LOSS], general, self._blind_doubt(form)])
         return form, {name: doubt for name, doubt in found.items() if doubt}
+
+    def _branch_doubt(self, node: Node) -> Doubt | None:
+        """If all micro-batches take one branch on `x.any()` or `x.max()`, so does the whole batch,
+        whose figure is one of theirs. That holds for no other figure, nor for two together."""
+        sources = [node]
+        if self._roles[node] is not _Role.ROWS:
+            figures = [
+                own
+                for own in self._ancestors([node], lambda own: True)
+                if any(self._roles[parent] is _Role.ROWS for parent in own.parents)
+                and self._roles[own] in _FIGURES
+            ]
+            is_extreme = len(figures) == 1 and figures[0].name in _EXTREMES
+            sources = figures[0].parents if is_extreme else []
+        doubt = _worst([self._doubts[source] for source in sources])
+        is_sound = sources and not (doubt and doubt.severity > Severity.CUTS)
+        return None if is_sound else Doubt("it branches on a figure of the batch")
 
     def _is_replayed(self, node: Node, answer: Any) -> bool:
         is_scalar = isinstance(answer, int | float) and node.shape.numel() == 1
@@ -194,7 +216,7 @@ class Inspection:
     def _judge(self, node: Node) -> tuple[_Role, Doubt | None]:
         name, used = node.name, [parent for parent in node.parents if parent not in node.unused]
         if name == "grad":  # That of a plain sum is each sample's own, as in a gradient penalty.
-            used = [parent for parent in used if not _is_plain_sum(parent)]
+            used = [parent for parent in used if not parent.is_plain_sum]
         roles = {self._roles[parent] for parent in used}
         has_rows, has_figures = _Role.ROWS in roles, not roles.isdisjoint(_FIGURES)
         if name == DECLARED:
@@ -208,20 +230,22 @@ class Inspection:
             return _Role.SHARED, pools
         if self._axes[node] or (node.reduced and has_rows):
             role = _Role.ROWS if self._axes[node] else _Role.SUM
-            is_told_size = node.parents and name not in _SHAPING and self._varies(node, deep=False)
-            if has_figures or is_told_size:
+            may_be_told = not node.parents or name in _SHAPING or name == MODULE
+            is_told_size = not may_be_told and self._varies(node, deep=False)
+            asked = self._asked.nodes[self._places[node]]
+            if has_figures or is_told_size or _constants(asked) != _constants(node):
                 return role, Doubt(f"`{name}` applies a figure of the whole batch to its samples")
             if role is _Role.SUM and node.dtype.is_complex:
                 return role, Doubt("it adds up complex numbers", Severity.UNREADABLE)
             found = self._pairs(node), self._along(node), self._by_place(node), self._inside(node)
             return role, _worst(list(found))
         if name == UNSEEN:
-            return _Role.STEP, Doubt(f"it passes through {UNSEEN}", Severity.FUSED)
+            return _Role.TAPE, Doubt(f"it passes through {UNSEEN}", Severity.FUSED)
         if has_rows and name != MODULE:
             along = self._along(node)
             if along and along.severity is Severity.CUTS:  # Such as `x[0]`, or `for row in x`.
-                return _Role.STEP, Doubt(along.reason, Severity.UNREADABLE)
-            return _Role.STEP, Doubt(f"`{name}` reduces the samples, and is no sum or mean")
+                return _Role.TAPE, Doubt(along.reason, Severity.UNREADABLE)
+            return _Role.TAPE, Doubt(f"`{name}` reduces the samples, and is no sum or mean")
         if not (has_figures or name == NUMBER or self._varies(node, deep=True)):
             return _Role.SHARED, self._inside(node)
         is_repeatable = node.func and all(
@@ -229,10 +253,10 @@ class Inspection:
             for parent in node.parents
         )
         if not is_repeatable:
-            return _Role.STEP, Doubt(f"its sums pass through {name}", Severity.UNREADABLE)
+            return _Role.TAPE, Doubt(f"its sums pass through {name}", Severity.UNREADABLE)
         if any(math.isnan(power or 0) for power in self._powers(node)):
-            return _Role.STEP, Doubt(f"`{name}` is given a number that is no constant or count")
-        return _Role.STEP, None
+            return _Role.TAPE, Doubt(f"`{name}` is given a number that is no constant or count")
+        return _Role.TAPE, None
 
     def _varies(self, node: Node, deep: bool) -> bool:
         """Whether its Python numbers follow the number of samples, or an escape."""
@@ -253,7 +277,8 @@ class Inspection:
             pairs = pairs and not self._end_to_end
         else:
             counts = [
-                sum(own.shape[a] > 0 for a in self._axes[own]) for own in (node, *node.parents)
+                sum(own.is_selection or own.shape[a] > 0 for a in self._axes[own])
+                for own in (node, *node.parents)
             ]
             pairs = counts[0] > max([1, *counts[1:]])
         return Doubt(f"`{node.name}` compares the samples with each other") if pairs else None
@@ -350,13 +375,16 @@ class Inspection:
                 )
             )
             power = next(fitting, math.nan)
-            powers.append(power if own == other else None if power == 0 else math.nan)
+            if own != other:  # It is made from an escape, and so must not follow the size too.
+                powers.append(None if power == 0 else math.nan)
+            else:
+                powers.append(power)
         return powers
 
     def _blind_doubt(self, form: Form) -> Doubt | None:
         """At one size, `total / 512` and `total / len(x.flatten())` may look alike."""
         nodes = self._small.nodes
-        has_plain_sum = any(_count_of(nodes[form.sums[index]]) is None for index in form.trained)
+        has_plain_sum = any(nodes[form.sums[index]].is_plain_sum for index in form.trained)
         for node in (nodes[place] for place in form.steps if self._is_blind and has_plain_sum):
             if ("mul" in node.name or "div" in node.name) and 0 in self._powers(node):
                 reason = "it scales a sum by a Python number, and only one size could be tried"
@@ -370,13 +398,13 @@ class Inspection:
         tape = [node for node in small.nodes if node in on_tape]
         sums, shared, steps = (
             [node for node in tape if roles[node] is role]
-            for role in (_Role.SUM, _Role.SHARED, _Role.STEP)
+            for role in (_Role.SUM, _Role.SHARED, _Role.TAPE)
         )
         places = self._places
         slots = {node: slot for slot, node in enumerate([*sums, *shared, *steps])}
         powers = tuple(power for node in steps for power in self._powers(node))
         gist = (
-            [(_count_of(node) is None, node in trained) for node in sums],
+            [(node.is_plain_sum, node in trained) for node in sums],
             [node in trained for node in shared],
             [(node.name, node.output, [slots.get(p) for p in node.parents]) for node in steps],
             [(name, slots.get(node)) for name, node in small.outputs.items()],
@@ -398,9 +426,14 @@ class Inspection:
         """Back through the tape, as far as its sums and shared tensors."""
         found = set(filter(counts, ends))
         for node in reversed(self._small.nodes):
-            if node in found and self._roles[node] is _Role.STEP:
+            if node in found and self._roles[node] is _Role.TAPE:
                 found.update(filter(counts, node.parents))
         return found
+
+
+def enlarged(count: Any) -> Any:
+    """What a count might be in a large batch."""
+    return 2 * count + 1009
 
 
 def doubts_inside(small: Record, large: Record | None) -> dict[str, Doubt]:
@@ -445,10 +478,6 @@ def pairs_by_position(record: Record, samples: int, if_odd_fails: bool) -> bool:
     return False
 
 
-def _count_of(node: Node) -> Any:
-    return node.reduced and node.reduced.count
-
-
 def _worst(doubts: list[Doubt | None]) -> Doubt | None:
     """The first of the most severe."""
     return max(filter(None, doubts), key=lambda doubt: doubt.severity, default=None)
@@ -467,14 +496,15 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, Node) and str(item.dtype) == "torch.bool"
 
 
-def _is_plain_sum(node: Node) -> bool:
-    return node.reduced is not None and node.reduced.count is None
-
-
 def _slices_of(node: Node) -> list[tuple[Any, Any]]:
     index = node.args[1]
     items = index if isinstance(index, tuple) else [index]
     return [(i.start, i.stop) for i in items if isinstance(i, slice) and i != slice(None)]
+
+
+def _constants(node: Node) -> str:
+    slices = _slices_of(node) if node.name in _INDEXING else ()
+    return repr(list(numbers_in([node.args, node.kwargs, slices])))
 
 
 def _origin(node: Node) -> Node:
@@ -484,4 +514,8 @@ def _origin(node: Node) -> Node:
 
 
 def _is_own_index(node: Node) -> bool:
-    return (origin := _origin(node)).name in _OWN_INDICES and len(origin.parents) < 2
+    origin = _origin(node)
+    if origin.name == "arange":
+        size = origin.shape[0]
+        return list(numbers_in([origin.args, origin.kwargs])) in ([size], [0, size], [0, size, 1])
+    return origin.name in _OWN_INDICES and len(origin.parents) < 2

@@ -15,7 +15,8 @@ from autoaccum.batch.split import Batch, MicroBatch
 from autoaccum.batch.text import IGNORED
 from autoaccum.memory.tracker import uncounted
 
-SHIFTED, UNSHIFTED = COUNTS = ("shifted labels", "labels")  # A causal model skips the first.
+SHIFTED = "shifted labels"  # A causal model skips the first.
+COUNTS = SHIFTED, "labels"
 
 _VOID = 255  # What segmentation data sets give the pixels to leave out.
 

@@ -143,11 +143,8 @@ def ratio(total: Number, count: Number) -> Number:
     """The quotient, or 0 where there is nothing to divide by."""
     if not isinstance(count, Tensor):
         return total / count if count else total * 0.0
-    return total / divisor_for(count if count.is_floating_point() else count * 1.0)
-
-
-def divisor_for(count: Tensor) -> Tensor:
-    return count.masked_fill(count.logical_not(), torch.inf)
+    count = count if count.is_floating_point() else count * 1.0
+    return total / count.masked_fill(count.logical_not(), torch.inf)
 
 
 def widest(tensor: Tensor) -> torch.dtype:
@@ -183,7 +180,7 @@ class OpaqueModules:
 class EmptyMeans(TorchFunctionMode):
     """Surrounds a loss, so that a term with nothing to count adds 0 to its value and gradient."""
 
-    enters_compiled = False  # Whether compiled modules are running uncompiled, and can be watched.
+    is_deep = False  # Whether compiled modules are running uncompiled, and can be watched.
 
     def __init__(self, opaque: OpaqueModules) -> None:
         self._opaque = opaque
@@ -206,7 +203,7 @@ class EmptyMeans(TorchFunctionMode):
         compiled = _torch.compiled_part(module)
         kind = type(module if compiled is None else compiled)
         is_opaque = self._opaque.known.get(kind)
-        is_lifted = is_opaque or (compiled is not None and not self.enters_compiled)
+        is_lifted = is_opaque or (compiled is not None and not self.is_deep)
         if not is_lifted or _torch.current_mode() is not self:
             outputs = _torch.call_as_usual(module, args, kwargs)
             if is_opaque is None:

@@ -119,11 +119,10 @@ class Recording(NamedTuple):
                 trained.append(self._node(term, self.reduction))
             outputs = dict(zip(["loss"] if "loss" in named else named, trained, strict=False))
         if named:
-            outputs = {
-                name: outputs.get(name) or self._node(term, counts.get(name))
-                for name, term in named.items()
-                if name not in without
-            }
+            known, outputs = outputs, {}
+            for name in (name for name in named if name not in without):
+                taken = outputs.values()
+                outputs[name] = known.get(name) or self._node(named[name], counts.get(name), taken)
         outputs[LOSS] = trained[0] if len(trained) == 1 else self.recorder.add_up(trained)
         return self.recorder.record(outputs, trained)
 
@@ -133,13 +132,15 @@ class Recording(NamedTuple):
         calls = frozenset((node.name, node.site) for node in self.read({}).nodes)
         return calls, labels.kind_of(self.micro_batch.batch)
 
-    def _node(self, term: Term, count: str | None) -> Node:
+    def _node(self, term: Term, count: str | None, taken: Any = ()) -> Node:
         recorder, samples = self.recorder, self.micro_batch.samples
         if isinstance(term, Loss):
             number = term.count if isinstance(term.count, Tensor) else float(term.count)
             return recorder.declare(term.total, _as_scalar(number), True, _size_of(number, samples))
         if count is None:
-            return recorder.node_of(term) if isinstance(term, Tensor) else recorder.number(term)
+            if isinstance(term, Tensor):
+                return recorder.node_of(term)
+            return recorder.number(term, taken)
         value = term if isinstance(term, Tensor) else torch.tensor(term, dtype=torch.float64)
         found: Number | None = float(samples)
         if count == SUM:
@@ -175,7 +176,7 @@ def _shown_count(loss: Node) -> tuple[Number, int] | None:
             while not divisor.reduced and len(divisor.parents) == 1:  # Such as a clamp.
                 divisor = divisor.parents[0]
             is_count = not divisor.shape and (divisor.reduced or divisor.name == INPUT)
-            if total.reduced and total.reduced.count is None and is_count and not divisor.has_grad:
+            if total.reduced and total.is_plain_sum and is_count and not divisor.has_grad:
                 return divisor.value, total.reduced.elements
             nodes.append(total)
         elif node.shape.numel() == 1:

@@ -64,6 +64,10 @@ class Node:
         self.name, self.parents = name, parents
         self.shape, self.dtype, self.has_grad = tensor.shape, tensor.dtype, tensor.requires_grad
 
+    @property
+    def is_plain_sum(self) -> bool:
+        return self.reduced is not None and self.reduced.count is None
+
 
 class Escape(NamedTuple):
     """A value that the loss has taken into Python, as with `.item()` or an `if`."""
@@ -73,13 +77,18 @@ class Escape(NamedTuple):
     answer: Any
     nodes_before: int
 
+    @property
+    def is_for_a_log(self) -> bool:
+        """Whether it may be, once the loss exists. An `if` may still choose another."""
+        return self.function != HOOK and type(self.answer) is not bool
+
 
 class Record(NamedTuple):
     """The calls that the outputs depend on, in order. Records with one `key` have one form."""
 
     nodes: list[Node]
     outputs: dict[str, Node]
-    escapes: list[Escape]  # Those that came before the loss existed, and so may have shaped it.
+    escapes: list[Escape]  # Those that may have shaped the loss.
     key: Hashable
 
     def answers(self) -> list[Any]:
@@ -106,7 +115,7 @@ class Recorder(EmptyMeans):
     _HIDES_FUNCTIONS = True
 
     def __init__(self, opaque: OpaqueModules, answers: Any = (), deep: bool = False) -> None:
-        self._opaque, self._answers, self.enters_compiled = opaque, answers, deep
+        self._opaque, self._answers, self.is_deep = opaque, answers, deep
         self.nodes: list[Node] = []
         self.escapes: list[Escape] = []
         self._by_id: dict[int, Node] = {}
@@ -141,7 +150,7 @@ class Recorder(EmptyMeans):
         keywords = kwargs and dict(
             zip(kwargs, self._template(kwargs.values(), parents), strict=True)
         )
-        if self.enters_compiled:
+        if self.is_deep:
             args, kwargs = self._note_call(func, args, kwargs, template, keywords)
         if writes and args:
             self._protect(args[0])
@@ -162,7 +171,7 @@ class Recorder(EmptyMeans):
         return result
 
     def _call_opaque(self, kind: type, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self.enters_compiled:
+        if self.is_deep:
             call = partial(super()._call_opaque, kind, module, args, kwargs)
             self._add_module(args, kwargs, *(found := record_inside(call)))
             return found[0]
@@ -186,6 +195,7 @@ class Recorder(EmptyMeans):
             node = self._add(UNSEEN if is_loss else MODULE, parents, tensor)
             node.output, node.is_selection, node.inner = output, is_selection, inner
             if inner:
+                node.args = list(numbers_in([args, kwargs]))
                 node.unused = [parent for parent in parents if id(parent.ref()) not in used]
 
     # After the loss has returned.
@@ -217,11 +227,12 @@ class Recorder(EmptyMeans):
             self.nodes.append(total)
         return total
 
-    def number(self, value: Any) -> Node:
-        """A node for a Python number that the loss has returned under a name."""
-        for escape in self.escapes:
-            if escape.answer is value:
-                return escape.node
+    def number(self, value: Any, taken: Any) -> Node:
+        """A node for a Python number that the loss has returned under a name. Equal small ints are
+        one object, so it passes over the nodes that other names have `taken`."""
+        nodes = [escape.node for escape in self.escapes if escape.answer is value]
+        if nodes:
+            return next((node for node in nodes if node not in taken), nodes[0])
         # After an escape, it may have been computed from the batch's values in any way.
         node = Node(UNSEEN if self.escapes else NUMBER, [], torch.empty((), device="meta"))
         node.func, node.args = _as_tensor, [value]
@@ -229,12 +240,14 @@ class Recorder(EmptyMeans):
         return node
 
     def record(self, outputs: dict[str, Node], trained: list[Node]) -> Record:
-        """Leaves out the calls that no output depends on, such as those for a log, and the escapes
-        that came after the `trained` terms were made."""
+        """Leaves out what is only for a log: the calls that no output depends on, and values that
+        escaped after the `trained` terms were made."""
         escapes = self.escapes
         if escapes:
             end = max((self.nodes.index(n) for n in trained if n.name != DECLARED), default=-1)
-            escapes = [escape for escape in escapes if escape.nodes_before <= end]
+            escapes = escapes[:] if end >= 0 else []
+            while escapes and escapes[-1].nodes_before > end and escapes[-1].is_for_a_log:
+                escapes.pop()
         needed, nodes = {*outputs.values(), *(escape.node for escape in escapes)}, []
         for node in reversed(self.nodes):
             if node in needed:
@@ -277,7 +290,7 @@ class Recorder(EmptyMeans):
             given = self._answers[self._answered]
             answer = given if type(given) is type(answer) in (bool, int, float) else answer
         self._answered += 1
-        self.escapes.append(Escape(node, name, answer, 0 if name == HOOK else len(self.nodes)))
+        self.escapes.append(Escape(node, name, answer, len(self.nodes)))
         return answer
 
     def _size(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -287,7 +300,7 @@ class Recorder(EmptyMeans):
             count = self._add("sum", [node], torch.tensor(shape[0], device="cpu"))
             count.reduced = Reduced(shape[0], None)
             shape = (self._escape(count, "len", shape[0]), *shape[1:])
-        elif self.enters_compiled:
+        elif self.is_deep:
             shape = self._note_shape(shape)
         else:
             return func(*args, **kwargs)
@@ -322,6 +335,8 @@ class Recorder(EmptyMeans):
                 parents += [self.node_of(end) for end in ends if isinstance(end, Tensor)]
             elif isinstance(value, Tensor):
                 parents.append(value := self.node_of(value))
+            elif isinstance(value, np.number):
+                self._template([value.item()], parents)
             template.append(value)
         return template
 

@@ -17,7 +17,7 @@ from autoaccum.loss.record import DECLARED, LOSS, Like, Node, Record, numbers_in
 
 Slopes = dict[int, Number]  # By index into a form's sums, or into its shared tensors.
 
-_BRANCHES = Doubt("it takes different branches in different micro-batches")
+BRANCHES = Doubt("it takes different branches in different micro-batches")
 
 
 class Totals(NamedTuple):
@@ -60,7 +60,7 @@ class Totals(NamedTuple):
 
     def plus(self, other: "Totals") -> "Totals | Doubt":
         if self.form.signature != other.form.signature or self.branches != other.branches:
-            return _BRANCHES
+            return BRANCHES
         numbers = _added_numbers(self.form, [self.numbers, other.numbers]) if self.numbers else []
         if isinstance(numbers, Doubt):
             return numbers
@@ -77,6 +77,14 @@ class Totals(NamedTuple):
         samples, was_gathered = self.samples + other.samples, self.was_gathered | other.was_gathered
         added = samples, sums, counts, self.shared, numbers, self.branches, drift, was_gathered
         return Totals(self.form, *added)
+
+    def is_like(self, other: "Totals") -> bool:
+        """Up to generous rounding. The host waits for the device."""
+        own, theirs = (
+            read_at_once([*totals.sums, *(n for n in totals.counts if isinstance(n, Tensor))])
+            for totals in (self, other)
+        )
+        return torch.allclose(own, theirs, 1e-3, 1e-6, equal_nan=True)
 
     def find_drift(self) -> Doubt | None:
         """The host waits for the device here, if the tape has tensors beside its sums."""
@@ -219,11 +227,11 @@ def _filled(value: Any, values: dict[Node, Any], numbers: Iterator[Any]) -> Any:
 
 
 def seeds_for(
-    record: Record, form: Form, slopes: Slopes, shared_slopes: Slopes, keeps_step: bool = False
+    record: Record, form: Form, slopes: Slopes, shared_slopes: Slopes, must_run: bool = False
 ) -> list[tuple[Tensor, Number]]:
     """Where a micro-batch's backward pass starts, and with which gradients.
 
-    A pass that `keeps_step` with other ranks' has to run even if it has nothing to add.
+    A pass that `must_run`, to keep step with other ranks, does so even with nothing to add.
     """
     seeds = []
     for index, slope in slopes.items():
@@ -233,7 +241,7 @@ def seeds_for(
             count: Any = node.reduced.count
             is_narrow = isinstance(count, Tensor) and count.dtype is not torch.float64
             slope = slope * (count.to(widest(count)) if is_narrow else count)
-        if keeps_step or not _is_empty_and_fused(node):
+        if must_run or not _is_empty_and_fused(node):
             seeds.append((node.value, slope))
     for index, slope in shared_slopes.items():
         seeds.append((record.nodes[form.shared[index]].value, slope))
@@ -247,7 +255,7 @@ def unit_slopes(record: Record, form: Form, scale: float) -> Slopes:
     for index in form.trained:
         node = record.nodes[form.sums[index]]
         assert node.reduced is not None
-        is_plain_sum = node.reduced.count is None and node is record.outputs[LOSS]
+        is_plain_sum = node.is_plain_sum and node is record.outputs[LOSS]
         slopes[index] = 1.0 if is_plain_sum else 1 / (max(node.reduced.elements, 1) * scale)
     return slopes
 
@@ -257,8 +265,6 @@ def common_factor(guess: Slopes, slopes: Slopes) -> Number | None:
 
     With several slopes, the host waits for the device.
     """
-    if not guess:
-        return 1.0
     if len(guess) == 1:
         ((index, first),) = guess.items()
         if not isinstance(first, Tensor):

@@ -167,7 +167,7 @@ class Planner:
                 "cannot be smaller. Raise it, or lower `batchnorm_group`."
             )
         self.setting, self.budget, self.name = setting, budget, name
-        self.retries = isinstance(setting, Auto)
+        self.may_retry = isinstance(setting, Auto)
         self.probes = isinstance(setting, Auto) and setting.probe
         self.trims = isinstance(setting, Auto) and setting.trim_padding
         self.gauge, self.learned = Gauge(budget.memory), LearnedSplit()
@@ -217,7 +217,7 @@ class Planner:
             self._least = Split(min(parts, batch.units), self._levels.get(shape, 0))
             self._shape = shape
         self.is_short_of_memory = self._capacity < 2 * batch.units or learned.fails < math.inf
-        if learned.fails == math.inf or not self.retries:
+        if learned.fails == math.inf or not self.may_retry:
             return self._least
         split = learned.after_shortage(batch, self._least.parts)
         return Split(split.parts, max(split.saving, self._least.saving))

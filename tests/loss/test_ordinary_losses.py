@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import distributions, nn
@@ -108,6 +109,33 @@ def over_its_length(selected):
     return selected.sum() / max(len(selected), 1)
 
 
+def weighted_by_a_count(model, b):
+    weights = torch.ones_like(b["w"])
+    weights[b["mask"]] = 1 / max(b["mask"].sum().item(), 1)
+    return (by_sample(model, b) * weights).mean()
+
+
+def pairs_of_selected(model, b):
+    selected = model(b["x"])[~b["mask"]]
+    return entropy(model, b) + (selected @ selected.T).square().sum() / 100
+
+
+def doubled_if(condition):
+    def loss(model, b):
+        mean = entropy(model, b)
+        return 2 * mean if condition(b) else mean
+
+    return loss
+
+
+def clipped_in_backward(model, b):
+    class Clip(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: grad.clamp(-0.02, 0.02))
+
+    return F.cross_entropy(Clip.apply(model(b["x"])), b["y"].masked_fill(~b["mask"], -100))
+
+
 ONE_PASS = {
     "in place": in_place,
     "scattered targets": scattered_targets,
@@ -131,6 +159,17 @@ ONE_PASS = {
     ),
 }
 OTHERS = {
+    "over at least six": lambda m, b: by_sample(m, b).sum() / max(len(b["x"]), 6),
+    "a branch on the size": doubled_if(lambda b: len(b["x"]) >= 8),
+    "a late branch on a norm": doubled_if(lambda b: b["w"].add(1).norm() > 2.83),
+    "a late branch on a count": doubled_if(lambda b: b["mask"].sum().item() > 3),
+    "the smaller of two": lambda m, b: min(F.mse_loss(m(b["x"]), t) for t in (b["t"], 1 - b["t"])),
+    "weighted by a count": weighted_by_a_count,
+    "pairs of selected rows": pairs_of_selected,
+    "every third row": lambda m, b: by_sample(m, b)[torch.arange(0, len(b["x"]), 3)].mean(),
+    "the first rows": lambda m, b: (
+        by_sample(m, b) * (torch.arange(len(b["x"])).to(b["w"]) < 5)
+    ).mean(),
     "clamped by a hook": clamped_by_a_hook,
     "gains by place": gains_by_place,
     "term for enough samples": term_for_enough_samples,
@@ -209,3 +248,53 @@ def test_a_coin_may_pick_another_way_to_the_same_mean(call):
         report = getattr(accumulator, call)(halves(batch))
         assert relative_error(report.loss, value) < 1e-9
         assert call == "evaluate" or relative_error(gradient(model), expected) < 1e-9
+
+
+def test_a_backward_that_clips_is_not_scaled_afterwards():
+    model, batch = mlp(), samples()
+    expected = unsplit(model, clipped_in_backward, batch)
+    report = Accumulator(model, clipped_in_backward, grad_accum=3).backward(batch)
+    assert_matches(report, model, expected)
+
+
+def test_a_numpy_weight_may_start_at_zero():
+    def loss(model, b):
+        return entropy(model, b) + model(b["x"]).square().sum() * (weight / len(b["x"]))
+
+    model, batch = mlp(), samples()
+    accumulator = Accumulator(model, loss, grad_accum=3)
+    for weight in np.array([0, 0.5]):  # noqa: B007
+        expected = unsplit(model, loss, batch)
+        model.zero_grad()
+        assert_matches(accumulator.backward(batch), model, expected)
+
+
+def test_masks_from_a_generator_of_its_own_send_two_means_whole():
+    def loss(model, b):
+        mask = (torch.rand(len(b["x"]), generator=generator) < 0.5).to(b["w"])
+        losses = by_sample(model, b)
+        return (losses * mask).sum() / mask.sum() + (losses**2 * b["mask"]).sum() / b["mask"].sum()
+
+    generator = torch.Generator().manual_seed(3)
+    assert Accumulator(mlp(), loss, grad_accum=3).backward(samples()).whole_loss
+
+
+def test_named_counts_may_be_equal():
+    def loss(model, b):
+        mean = entropy(model, b)
+        return {"loss": mean, "in": b["mask"].sum().item(), "out": (~b["mask"]).sum().item()}
+
+    batch = samples()
+    report = Accumulator(mlp(), loss).evaluate([batch, rows_of(batch, 0, 3)])
+    assert (report.losses["in"], report.losses["out"]) == (5, 6)
+
+
+def test_a_declared_loss_keeps_each_batchs_pairs():
+    def loss(model, b):
+        chosen, rejected = model(b["x"])[:, 0].chunk(2)
+        return -F.logsigmoid(chosen - rejected).mean()
+
+    model, batches = mlp(), [samples(), samples()]
+    expected = sum(unsplit(model, loss, batch)[1] for batch in batches) / 2
+    Accumulator(model, loss, reduction="mean").backward_all(batches)
+    assert relative_error(gradient(model), expected) < 1e-9
