@@ -285,7 +285,8 @@ class Accumulator:
         dtype = torch.float64 if is_double else torch.float32
         for name, value in result.values.items():
             if value.ndim or value.dtype is not dtype or value.device != device:
-                value = outlasting_oom(functools.partial(value.reshape(()).to, device, dtype))
+                move = functools.partial(value.reshape(()).to, non_blocking=value.is_cpu)
+                value = outlasting_oom(functools.partial(move, device, dtype))
             losses[name] = value
         loss = losses.pop(LOSS) if losses else torch.zeros((), device=device)
         effort = step.most_parts, step.retries, step.peak

@@ -78,9 +78,10 @@ def test_the_counts_on_a_card_meet_their_targets(name, tmp_path):
     assert [row["target"] for row in results_of(name, tmp_path)["rows"][:2]] == ["met"] * 2
 
 
-def test_the_whole_loss_benchmark_measures_the_whole_loss_way(tmp_path):
+def test_the_whole_loss_benchmark_says_which_losses_ran_whole(tmp_path):
     importlib.import_module("benchmarks.whole_loss").main(quick(tmp_path))
-    assert [row["ran whole"] for row in results_of("whole_loss", tmp_path)["rows"]] == [True] * 3
+    rows = results_of("whole_loss", tmp_path)["rows"]
+    assert [row["ran whole"] for row in rows] == [True, False, True]  # Dice is a function of sums.
 
 
 @pytest.mark.gpu

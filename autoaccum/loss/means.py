@@ -77,15 +77,18 @@ class Reduced:
     count: Number | None  # What it has divided their sum by, if it is a mean.
 
 
-def guarded_call(func: Any, args: Any, kwargs: Any) -> tuple[Any, Reduced | None]:
-    """Makes a torch call, in which 0/0 is 0. If it is a sum or a mean, it also says of what."""
+def guarded_call(
+    func: Any, args: Any, kwargs: Any, counts: bool = False
+) -> tuple[Any, Reduced | None]:
+    """Makes a torch call, in which 0/0 is 0. Of a sum or a mean, it also tells what was added up,
+    for a caller that `counts`."""
     name, kind, _ = FUNCTIONS[func]
     if kind is Kind.DIVISION and len(args) == 2:
         return func(args[0], _nonzero_divisor(*args), **kwargs), None
     if not (args and isinstance(args[0], Tensor)):
         return func(*args, **kwargs), None
     if kind is Kind.CRITERION:
-        return _criterion(func, name, args, kwargs)
+        return _criterion(func, name, args, kwargs, counts)
     result = func(*args, **kwargs)
     if kind is not Kind.SUM and kind is not Kind.MEAN:
         return result, None
@@ -106,37 +109,39 @@ def _nonzero_divisor(total: Any, count: Any) -> Any:
     return torch.where(torch.logical_or(total.detach(), count), count, 1)
 
 
-def _criterion(func: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Reduced | None]:
+def _criterion(
+    func: Any, name: str, args: Any, kwargs: Any, counts: bool
+) -> tuple[Any, Reduced | None]:
     reduction, weight = kwargs.get("reduction"), kwargs.get("weight")
     is_legacy = kwargs.get("size_average") is not None or kwargs.get("reduce") is not None
     has_own_mean = weight is not None and name in ("mse_loss", "l1_loss")
     if reduction not in ("mean", "sum", "batchmean") or is_legacy or has_own_mean:
         return func(*args, **kwargs), None
     inputs, target = args[:2]
-    count: Number
-    if name in _BY_LABEL and not target.is_floating_point():
-        elements, is_counted = target.numel(), target != kwargs["ignore_index"]
-        weights = is_counted if weight is None else weight[target * is_counted] * is_counted
-        count = weights.sum(dtype=widest(target))
-    else:
+    if name not in _BY_LABEL or target.is_floating_point():
         # Only the ratio between micro-batches matters, so features may count as elements too.
         elements = inputs.shape[1] if name == "ctc_loss" else max(inputs.numel(), target.numel())
-        count = float(len(inputs) if reduction == "batchmean" else elements)
-    if reduction == "sum":
-        return func(*args, **kwargs), Reduced(elements, None)
-    if not isinstance(count, Tensor):
+        size = float(len(inputs) if reduction == "batchmean" else elements)
         result = func(*args, **kwargs)
-        if not count:
+        if not size:
             result.detach().zero_()
-        return result, Reduced(elements, count)
-    is_empty = torch.logical_not(count)
+        return result, Reduced(elements, None if reduction == "sum" else size)
+    if reduction == "sum":
+        return func(*args, **kwargs), Reduced(target.numel(), None)
+    if counts or weight is not None:
+        is_counted = target != kwargs["ignore_index"]
+        weights = is_counted if weight is None else weight[target * is_counted] * is_counted
+        count = weights.sum(dtype=widest(target))
+        is_empty, reduced = count.logical_not(), Reduced(target.numel(), count)
+    else:  # This takes fewer kernels.
+        is_empty, reduced = (target == kwargs["ignore_index"]).all(), None
     if inputs.requires_grad and (weight is not None or kwargs.get("label_smoothing")):
         # These two divide by the count in backward too.
         inputs = inputs.view_as(inputs)
         inputs.register_hook(lambda grad: grad if grad is None else grad.masked_fill(is_empty, 0))
     result = func(inputs, *args[1:], **kwargs)
     result.detach().masked_fill_(is_empty, 0)
-    return result, Reduced(elements, count)
+    return result, reduced
 
 
 def ratio(total: Number, count: Number) -> Number:

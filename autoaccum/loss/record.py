@@ -154,7 +154,7 @@ class Recorder(EmptyMeans):
             args, kwargs = self._note_call(func, args, kwargs, template, keywords)
         if writes and args:
             self._protect(args[0])
-        result, reduced = guarded_call(func, args, kwargs)
+        result, reduced = guarded_call(func, args, kwargs, counts=True)
         made = args[0] if name == "__setitem__" else result
         if name == "linear_cross_entropy" and not result.ndim:
             name = UNSEEN  # It is fused, and hides its count.

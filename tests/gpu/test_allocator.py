@@ -209,14 +209,19 @@ def test_a_model_on_the_second_card_leaves_the_current_device_alone():
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize("mib", [130, 410])
-def test_the_optimizers_state_causes_no_oom_in_the_second_step(mib):
-    layers = (nn.Sequential(nn.Linear(768, 768), nn.ReLU()) for _ in range(3))
-    model = nn.Sequential(*layers, nn.Linear(768, 10)).to(CUDA)
+def train_beside_adamw():
     batch = torch.zeros(30_000, 768), torch.zeros(30_000, dtype=torch.long)
-    options = {"memory_limit": mib * MIB, "reduction": "mean", "progress": False}
-    torch.cuda.reset_peak_memory_stats()
-    with without_values():
-        optimizer = torch.optim.AdamW(model.parameters())
-        history = Trainer(model, [batch] * 2, optimizers=optimizer, **options).fit()
-    assert history.steps[1].retries == 0
+    for mib in (130, 410):
+        layers = (nn.Sequential(nn.Linear(768, 768), nn.ReLU()) for _ in range(3))
+        model = nn.Sequential(*layers, nn.Linear(768, 10)).to(CUDA)
+        options = {"memory_limit": mib * MIB, "reduction": "mean", "progress": False}
+        with without_values():
+            optimizer = torch.optim.AdamW(model.parameters())
+            history = Trainer(model, [batch] * 2, optimizers=optimizer, **options).fit()
+        assert history.steps[1].retries == 0
+        del model, optimizer
+        torch.cuda.empty_cache()
+
+
+def test_the_optimizers_state_causes_no_oom_in_the_second_step():
+    in_new_process(train_beside_adamw)

@@ -89,7 +89,7 @@ def test_an_error_in_backward_reaches_the_other_rank(rank, size, kind):
 
     expected = pytest.raises(KeyError) if rank else pytest.raises(RuntimeError, match="Rank 1")
     with expected:
-        Accumulator(spread(Tagger().cuda(), kind), loss).backward(text(4))
+        Accumulator(spread(Tagger().cuda(), kind), loss, reduction="mean").backward(text(4))
 
 
 @pytest.mark.parametrize("kind", ["plain", pytest.param("fsdp", marks=needs_fsdp2)])

@@ -333,7 +333,7 @@ def test_a_compiled_model_stays_compiled_in_its_chunks():
 
 @pytest.mark.parametrize("setting", ["auto", NO_PROBE], ids=["probe", "no probe"])
 def test_a_real_limit_is_kept(setting):
-    model, x = mlp(hidden=scaled(64)), rows(64)
+    model, x = mlp(hidden=scaled(128)), rows(64)
     expected = unsplit(model, coupled, x)
     accumulator = Accumulator(
         model, coupled, grad_accum=setting, memory_limit=scaled_limit(64 * KIB)
