@@ -200,28 +200,31 @@ class Backward:
             grads.append(seed if scaler is None else scaler.scale(seed))
         if not roots:
             return
-        if not (self._is_split or self._planner.gauge.passes_to_sample):
-            _torch.backward(roots, grads)
-            return
         if self._strategy.is_sharded:
             extra = self._strategy.extra_roots()
             roots, grads = roots + extra, grads + list(map(torch.zeros_like, extra))
-        with self.around(roots, more_follow):
-            _torch.backward(roots, grads)
+        unborn = self._before(roots)
+        _torch.backward(roots, grads)
+        self.grads.after_pass(unborn, more_follow)
 
     @contextlib.contextmanager
     def around(self, roots: list[Tensor], more_follow: bool = True) -> Iterator[None]:
-        """Surrounds every backward pass."""
+        """Surrounds a backward pass that is run elsewhere."""
+        unborn = self._before(roots)
+        yield
+        self.grads.after_pass(unborn, more_follow)
+
+    def _before(self, roots: list[Tensor]) -> list[Tensor]:
+        """Gives the leaves whose new gradients a CUDA graph's next run would overwrite."""
         gauge = self._planner.gauge
         if gauge.passes_to_sample:
             gauge.passes_to_sample -= 1
             for node in _torch.nodes_of(roots):
                 if node.next_functions:  # A leaf's node may outlive the pass.
                     node.register_hook(gauge.sample)
-        is_overwritten = self._is_split and _torch.replays_cuda_graphs(self._model.device)
-        with self.grads.copying_new() if is_overwritten else _torch.NOTHING:
-            yield
-        self.grads.count_pass(more_follow)
+        if self._is_split and _torch.replays_cuda_graphs(self._model.device):
+            return [leaf for leaf in self.grads.leaves.values() if leaf.grad is None]
+        return []
 
     def end_attempt(self) -> None:
         planner = self._planner

@@ -1,7 +1,6 @@
 """Keeps a step's gradients apart from the earlier ones until the step has succeeded, and keeps
 float32 sums beside bf16 and fp16 gradients, in which many small additions would be lost."""
 
-import contextlib
 import itertools
 import logging
 import os
@@ -248,8 +247,11 @@ class GradStash:
         self._placed = {key: (grad, grad._version) for key, grad in zeros.items()}
         self._put(zeros)
 
-    def count_pass(self, more_follow: bool) -> None:
-        """Comes after each backward pass of a split step."""
+    def after_pass(self, to_copy: list[Tensor], more_follow: bool) -> None:
+        """Comes after each backward pass, with the leaves whose gradients have to be copied."""
+        for leaf in to_copy:
+            if leaf.grad is not None:
+                leaf.grad = leaf.grad.clone()
         self._passes += 1
         if more_follow and self._passes % FOLD_EVERY == 0:
             if self._sums is None:
@@ -272,15 +274,6 @@ class GradStash:
         """Ends an attempt's passes."""
         if self._placed or self._sums is not None:
             self.scale(1.0)
-
-    @contextlib.contextmanager
-    def copying_new(self) -> Iterator[None]:
-        """Copies the gradients that are born inside, which a CUDA graph's next run overwrites."""
-        unborn = [leaf for leaf in self.leaves.values() if leaf.grad is None]
-        yield
-        for leaf in unborn:
-            if leaf.grad is not None:
-                leaf.grad = leaf.grad.clone()
 
     def drop_attempt(self) -> None:
         self._placed, self._aside, self._sums, self._passes = {}, {}, None, 0
