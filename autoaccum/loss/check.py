@@ -200,7 +200,8 @@ class Check:
                 return [small]
             self._pairs_by_position = pairs_by_position(record, few, if_odd_fails=True)
             large = self._try(partial(self._record, _Part(second, slice(0, many))))
-            self._pairs_by_position = pairs_by_position(record, few, if_odd_fails=False)
+            is_loop = large is not None and large.read({}, self._without).key != record.key
+            self._pairs_by_position = not is_loop and pairs_by_position(record, few, False)
             if large:
                 return [small, large]
         part = _Part(batch, slice(0, batch.samples) if batch.refusal else slice(row, row + 1))
@@ -279,7 +280,7 @@ class Check:
         small, *others = (run.read(counts, self._without) for run in runs)
         first, last = runs[0].micro_batch, runs[-1].micro_batch
         if others and others[0].key != small.key:
-            loops = Doubt("its calls depend on the number of samples", Severity.UNREADABLE)
+            loops = Doubt("its calls depend on the number of samples")
             return None, {name: loops for name in small.outputs if not is_declared(small, name)}
 
         def ask(answers: list[Any]) -> Record | None:

@@ -54,7 +54,7 @@ BRANCHES = {
     *("sum over length, or zero", "zero when empty", "constant when empty"),
 }
 WHOLE = LOOPS | BRANCHES
-REFUSED_IN_A_STREAM = BRANCHES | {"mean, then sum"}
+REFUSED_IN_A_STREAM = WHOLE | {"mean, then sum"}
 
 
 def double(values):
