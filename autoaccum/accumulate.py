@@ -221,7 +221,8 @@ class _Training:
         if not real:
             slopes = dict.fromkeys(slopes, 0.0)
         seeds = seeds_for(sums.record, sums.form, slopes, shared, attempt.strategy.is_sharded)
-        self._backward.adopt_leaves([root for root, _ in seeds], self._objective.graph_size)
+        kind = self._objective.graph_size, tuple(slopes), tuple(shared), len(seeds)
+        self._backward.adopt_leaves([root for root, _ in seeds], kind)
         self._backward.run(seeds, more_follow=attempt.left > 1)
 
     def _push_shared(self, sums: Sums, attempt: Attempt, solution: Solution) -> Lesson | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -142,7 +142,7 @@ class Backward:
         self.placement = Placement(planner.budget, strategy.size)
         self.grads = GradStash(())
         self._dense: list[int] = []  # The ids of the parameters that last had a dense gradient.
-        self._explored: set[int] = set()
+        self._explored: set[Hashable] = set()
         self._is_stream = self._is_split = self._is_short = self._can_go_finer = False
 
     def begin(self, is_stream: bool) -> None:
@@ -184,11 +184,11 @@ class Backward:
             if is_cut and self._can_go_finer:
                 self.grads.place(self._dense)
 
-    def adopt_leaves(self, roots: list[Tensor], graph_size: int | None = None) -> None:
+    def adopt_leaves(self, roots: list[Tensor], kind: Hashable = None) -> None:
         """Takes in leaves outside the model, such as a criterion's. Walking a graph takes time, so
-        one with as many nodes as an earlier one of the attempt is taken to have the same leaves."""
-        if graph_size is None or graph_size not in self._explored:
-            self._explored.add(graph_size or 0)
+        one of the same `kind` as an earlier one of the attempt is taken to have its leaves."""
+        if kind is None or kind not in self._explored:
+            self._explored.add(kind)
             self.grads.adopt(_torch.leaves_of(roots))
 
     def run(self, seeds: list[tuple[Tensor, Number]], more_follow: bool = False) -> None:

@@ -28,6 +28,8 @@ from tests.support import (
     gradient,
     mlp,
     numbers,
+    on_device,
+    relative_error,
     scaled,
     scaled_limit,
     toy_loss,
@@ -138,3 +140,19 @@ def test_a_generator_of_one_batch_may_run_whole():
     for _ in range(2):
         report = assert_step_is_exact(accumulator, model, contrastive, batch, iter([batch]))
         assert (report.whole_loss, report.grad_accum, report.samples) == (True, 3, 12)
+
+
+@pytest.mark.parametrize("grad_accum", [1, 2])
+def test_a_weight_outside_the_model_may_lie_under_any_one_sum(grad_accum):
+    def loss(model, batch):
+        outputs = model(batch[0])
+        return outputs.square().mean() + (outputs * scale).abs().sum() / 100
+
+    model, batch = mlp(), classification(8)
+    scale = on_device(torch.ones((), dtype=torch.float64)).requires_grad_()
+    (expected,) = torch.autograd.grad(loss(model, on_device(batch)), scale)
+    accumulator = Accumulator(model, loss, grad_accum=grad_accum)
+    for _ in range(3):
+        scale.grad = None
+        accumulator.backward_all(zip(*(field.split(4) for field in batch), strict=True))
+        assert relative_error(scale.grad, expected) < 1e-9
