@@ -248,11 +248,12 @@ class Check:
 
     def _branches_on_a_late_count(self, run: Recording, record: Record) -> bool:
         """A count that escapes after the loss exists is taken to be for a log. This tries that."""
-        late = [escape.answer for escape in run.recorder.escapes[len(record.escapes) :]]
-        if not self._strategy.any(int in map(type, late)):
+        kept, escapes = set(map(id, record.escapes)), run.recorder.escapes
+        is_late = [id(escape) not in kept and type(escape.answer) is int for escape in escapes]
+        if not self._strategy.any(any(is_late)):
             return False
-        larger = [enlarged(answer) if type(answer) is int else answer for answer in late]
-        other = self._ask(run, record.answers() + larger)
+        pairs = zip(escapes, is_late, strict=True)
+        other = self._ask(run, [enlarged(e.answer) if late else e.answer for e, late in pairs])
         return other is not None and other.read({}, self._without).key != record.key
 
     def _ask(self, run: Recording, answers: list[Any]) -> Recording | None:

@@ -137,7 +137,7 @@ class Inspection:
             if escape.function == HOOK:
                 general = Doubt("it has a hook on a gradient")
             elif is_replayed or is_own:
-                continue
+                general = _worst([general, self._doubts[escape.node] if is_replayed else None])
             elif isinstance(escape.answer, bool):
                 general = _worst([general, self._branch_doubt(escape.node)])
             else:
@@ -166,13 +166,12 @@ class Inspection:
             ]
             is_extreme = len(figures) == 1 and figures[0].name in _EXTREMES
             sources = figures[0].parents if is_extreme else []
-        doubt = _worst([self._doubts[source] for source in sources])
-        is_sound = sources and not (doubt and doubt.severity > Severity.CUTS)
+        is_sound = sources and not any(_is_grave(self._doubts[source]) for source in sources)
         return None if is_sound else Doubt("it branches on a figure of the batch")
 
     def _is_replayed(self, node: Node, answer: Any) -> bool:
         is_scalar = isinstance(answer, int | float) and node.shape.numel() == 1
-        return is_scalar and self._roles[node] in _FIGURES and not self._doubts[node]
+        return is_scalar and self._roles[node] in _FIGURES and not _is_grave(self._doubts[node])
 
     # Each node's role, and the first call on its way that couples samples.
 
@@ -476,6 +475,11 @@ def pairs_by_position(record: Record, samples: int, if_odd_fails: bool) -> bool:
         if (is_cut and is_part) or is_halved:
             return True
     return False
+
+
+def _is_grave(doubt: Doubt | None) -> bool:
+    """A cut may yet be vouched for, by an adapter or a comparison."""
+    return doubt is not None and doubt.severity > Severity.CUTS
 
 
 def _worst(doubts: list[Doubt | None]) -> Doubt | None:

@@ -78,9 +78,9 @@ class Escape(NamedTuple):
     nodes_before: int
 
     @property
-    def is_for_a_log(self) -> bool:
-        """Whether it may be, once the loss exists. An `if` may still choose another."""
-        return self.function != HOOK and type(self.answer) is not bool
+    def may_choose(self) -> bool:
+        """Whether it can still change a loss that exists already. Numbers are then for a log."""
+        return self.function == HOOK or type(self.answer) is bool
 
 
 class Record(NamedTuple):
@@ -245,9 +245,7 @@ class Recorder(EmptyMeans):
         escapes = self.escapes
         if escapes:
             end = max((self.nodes.index(n) for n in trained if n.name != DECLARED), default=-1)
-            escapes = escapes[:] if end >= 0 else []
-            while escapes and escapes[-1].nodes_before > end and escapes[-1].is_for_a_log:
-                escapes.pop()
+            escapes = [e for e in escapes if e.nodes_before <= end or (end >= 0 and e.may_choose)]
         needed, nodes = {*outputs.values(), *(escape.node for escape in escapes)}, []
         for node in reversed(self.nodes):
             if node in needed:
@@ -286,10 +284,10 @@ class Recorder(EmptyMeans):
         return result
 
     def _escape(self, node: Node, name: str, answer: Any) -> Any:
-        if self._answered < len(self._answers):
-            given = self._answers[self._answered]
-            answer = given if type(given) is type(answer) in (bool, int, float) else answer
-        self._answered += 1
+        given = self._answers[self._answered : self._answered + 1]
+        if given and type(given[0]) is type(answer):  # Or it is one that the record left out.
+            self._answered += 1
+            answer = given[0] if type(answer) in (bool, int, float) else answer
         self.escapes.append(Escape(node, name, answer, len(self.nodes)))
         return answer
 

@@ -28,6 +28,7 @@ _NOISE = 0.1  # Smaller changes in the free memory are ignored, so that the spli
 _FINE_NOISE = 0.02  # The same, for a reading that is taken because something has changed.
 _FEWEST_TO_PROBE = 4  # With fewer samples, the probe costs more than a retry.
 _NEAR = 1.1  # Sizes or loads this close to each other count as the same.
+_LEAST_SCRATCH = 2**20  # Bytes. Less than that is a step's own small tensors.
 _BRACKET = 2.5  # Sizes between two probed ones this close are interpolated.
 _FIRST_WAIT, _LONG_WAIT = 50, 170  # Batches before growing back: after an OOM, after a failed try.
 _STALL = 8  # Batches after which a try is made even if the load that failed is the next larger.
@@ -245,13 +246,13 @@ class Planner:
         kernel's scratch space. The first step had the optimizer's room for that."""
         parts, saving = self._least
         rise = self.gauge.expected_rise(load_of(batch, parts), (parts > 1, saving)) or 0
-        factor = rise / (self.probed_bytes(batch, parts) or math.inf)
-        if factor > _NEAR:
+        probed = self.probed_bytes(batch, parts) or math.inf
+        if is_short := rise > _NEAR * probed + _LEAST_SCRATCH:
             self._costs = {
-                size: [(fixed, factor * per_unit) for fixed, per_unit in cost]
+                size: [(fixed, per_unit * rise / probed) for fixed, per_unit in cost]
                 for size, cost in self._costs.items()
             }
-        return factor > _NEAR
+        return is_short
 
     def _read_free(self, reserve: Reserve, noise: float) -> None:
         if (usable := self.budget.memory.usable()) is None:
