@@ -17,8 +17,9 @@ from autoaccum.facts import Doubt, Facts, Learned, Lesson, Unchecked
 from autoaccum.layers.checkpointing import CannotSave
 from autoaccum.loss.check import Check
 from autoaccum.loss.objective import Objective
+from autoaccum.memory.grouping import group_by_length
 from autoaccum.memory.oom import recognise
-from autoaccum.memory.planner import Planner, Split, group_by_length, load_of
+from autoaccum.memory.planner import Planner, Split, load_of
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.messages import CLOSED, Messages, logger
 from autoaccum.model import TrackedModel

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from autoaccum import Accumulator, Auto, Loss
-from autoaccum.memory import planner
+from autoaccum.memory import grouping
 from tests.support import (
     KIB,
     NO_PROBE,
@@ -31,7 +31,7 @@ WIDTH, WORDS = 24, 9
 @pytest.fixture(autouse=True)
 def cheap_micro_batches(monkeypatch):
     for name in ("_OVERHEAD", "_OVERHEAD_ON_CPU"):
-        monkeypatch.setattr(planner, name, 8)
+        monkeypatch.setattr(grouping, name, 8)
 
 
 class Reader(nn.Module):
@@ -294,7 +294,7 @@ def test_an_oom_halves_the_tokens():
 
 def test_a_real_limit_is_a_budget_of_tokens(monkeypatch):
     for name in ("_OVERHEAD", "_OVERHEAD_ON_CPU"):
-        monkeypatch.setattr(planner, name, 10**6)  # Only memory calls for a split.
+        monkeypatch.setattr(grouping, name, 10**6)  # Only memory calls for a split.
     model, batch = Reader(scaled(128)), text([24] + [4] * 47)
     options = {"model": model, "memory_limit": scaled_limit(700 * KIB)}
     plain = run(next_token, batch, grad_accum=Auto(trim_padding=False), **options)[0]
