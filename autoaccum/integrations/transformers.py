@@ -2,14 +2,14 @@
 
 The base class's `training_step` and `prediction_step` run as they are, once per batch. While
 they do, `self.compute_loss` is a stand-in that runs the real one in micro-batches.
-`transformers_effects.py` makes what the real one logs count once for each step.
+`transformers_effects.py` makes what the real one logs count once for each step, and
+`transformers_inference.py` splits what runs outside it, such as `generate`.
 """
 
 import contextlib
-import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -25,11 +25,26 @@ from autoaccum._torch import (
     with_gradients,
     wrapped_forward,
 )
-from autoaccum.accumulator import Accumulator
-from autoaccum.batch.containers import children, map_tensors, moved, on_host, rebuilt, tensors_in
+from autoaccum.batch.containers import moved, on_host
 from autoaccum.batch.text import padded_alike
 from autoaccum.integrations.common import replaced, unique
+from autoaccum.integrations.transformers_batches import (
+    by_generation,
+    in_one_row,
+    in_own_layout,
+    paired,
+    stacked,
+    stacks_pairs,
+    with_sample_rows,
+)
 from autoaccum.integrations.transformers_effects import Call, Received, SideEffects
+from autoaccum.integrations.transformers_inference import (
+    Inference,
+    ModelStandIn,
+    TrainersAccumulator,
+    in_the_trainers_terms,
+    without_cache,
+)
 from autoaccum.messages import CLOSED
 from autoaccum.snapshot import RNGState
 from autoaccum.types import SplitWarning, StepReport, TwoStage
@@ -52,10 +67,6 @@ _CANNOT_RUN = (
     "call of `compute_loss`, and pass it to `self.accelerator.backward` as it is."
 )
 
-_PAIRED = "paired "  # Prefixes the fields that have been given a row for each pair.
-_LEFT_OUT = "fields left out"  # A field that names those to make anew for each micro-batch.
-_ACROSS_ROWS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-
 
 class AutoAccumTrainer(transformers.Trainer):
     """A `transformers.Trainer` whose steps split themselves to fit in memory.
@@ -75,7 +86,9 @@ class AutoAccumTrainer(transformers.Trainer):
         self._split_losses: dict[str, _SplitLoss] = {}
         self._step_batches: tuple[Any, ...] = ()
         self._counted: tuple[Any, ...] = (None,)
+        self._inference = Inference(self, self._options)
         super().__init__(*args, **kwargs)
+        self._inference.forget()  # DPO may have finished with its reference model.
         if problem := next(_unsupported(self), None):
             raise ValueError(f"AutoAccumTrainer cannot be used with {problem}")
 
@@ -84,6 +97,7 @@ class AutoAccumTrainer(transformers.Trainer):
             return super().train(*args, **kwargs)
         finally:  # The next run may have another model or optimizer.
             self._split_losses, self._step_batches = {}, ()
+            self._inference.forget()
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
@@ -124,7 +138,8 @@ class AutoAccumTrainer(transformers.Trainer):
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         step = super().prediction_step
-        is_stock = getattr(step, "__func__", None) is transformers.Trainer.prediction_step
+        method = getattr(step, "__func__", None)
+        is_stock = method is transformers.Trainer.prediction_step
         keeps_outputs = not (prediction_loss_only and is_stock)
         # Where the Trainer only collects the outputs, they need not fit on the device together.
         stay_on_host = is_stock and not (
@@ -145,9 +160,26 @@ class AutoAccumTrainer(transformers.Trainer):
 
         given: Any = model
         if isinstance(inputs, Mapping) and all(inputs.get(n) is None for n in self.label_names):
-            given = _Predictor(model, lambda b: placed(self._split("outputs", model).predict(b)))
-        with self._standing_in(model, compute_loss, lambda _: True):
+            given = ModelStandIn(model, lambda *call: placed(self._inference.outputs(*call)))
+        smoother = self.label_smoother
+        is_seq2seq = method is transformers.Seq2SeqTrainer.prediction_step
+        if is_seq2seq and self.args.predict_with_generate and not prediction_loss_only:
+            # It calls the model only for a loss, which is smoothed in each micro-batch instead.
+            given, smoother = ModelStandIn(model, partial(self._inference.loss, smoother)), None
+        with (
+            replaced(self, label_smoother=smoother),
+            self._standing_in(model, compute_loss, lambda _: True),
+        ):
             return step(given, inputs, prediction_loss_only, *args, **kwargs)
+
+    def compute_ref_log_probs(self, model: nn.Module, inputs: Any) -> Any:
+        """DPO and KTO call it for `precompute_ref_log_probs`."""
+        return super().compute_ref_log_probs(self._inference.scorer(model), inputs)
+
+    def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """GRPO calls it in its loss, and also to score what it has just generated."""
+        scorer = self._inference.scorer(model)
+        return super()._get_per_token_logps_and_entropies(scorer, *args, **kwargs)
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
         # In a tuple, since `SideEffects` would take a bare number for a counter of the loss's.
@@ -166,13 +198,17 @@ class AutoAccumTrainer(transformers.Trainer):
 
         def stand_in(given: Any, inputs: Any, *args: Any, **keywords: Any) -> Any:
             keywords.update(zip(("return_outputs", "num_items_in_batch"), args, strict=False))
-            given = given.module if isinstance(given, _Predictor) else given
-            with replaced(self, compute_loss=real):
+            given = given.module if isinstance(given, ModelStandIn) else given
+            with replaced(self, compute_loss=real), self._inference.paused():
                 if given is model and applies(keywords):
                     return split(inputs, keywords)
                 return real(given, inputs, **keywords)
 
-        with replaced(self, compute_loss=stand_in):
+        with (
+            replaced(self, compute_loss=stand_in),
+            self._inference.generating(self.model),
+            in_the_trainers_terms(),
+        ):
             yield
 
     def _split(self, use: str, model: nn.Module, **options: Any) -> "_SplitLoss":
@@ -201,19 +237,6 @@ class AutoAccumTrainer(transformers.Trainer):
             return 1
         with replaced(args, average_tokens_across_devices=False):
             return self._get_num_items_in_batch([batch], args.device) * args.world_size / items
-
-
-class _Predictor:
-    """Stands in for the model where there are no labels, and so no loss to stand in for."""
-
-    def __init__(self, module: nn.Module, predict: Callable[[Any], Any]) -> None:
-        self.module, self._predict = module, predict
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name)
-
-    def __call__(self, *args: Any, **inputs: Any) -> Any:
-        return self.module(*args, **inputs) if args else self._predict(inputs)
 
 
 def _unsupported(trainer: Any) -> Iterator[str]:
@@ -245,15 +268,7 @@ def _unsupported(trainer: Any) -> Iterator[str]:
                 )
 
 
-class _Accumulator(Accumulator):
-    # The usual advice is to return a `Loss`, which the Trainer's evaluation cannot take.
-    _HOW_TO_DECLARE = (
-        'If it is only a mean over samples, pass `accumulator_kwargs={"reduction": "mean"}`. If '
-        'they do not lie along the first dimension, put "split_batch" there.'
-    )
-
-
-class _PairsAccumulator(_Accumulator):
+class _PairsAccumulator(TrainersAccumulator):
     _HAS_PAIRS = True
 
 
@@ -270,8 +285,8 @@ class _SplitLoss:
         self._effects = SideEffects(trainer)
         self._in_stages = "compute_loss" in options  # A `TwoStage`, in place of the trainer's loss.
         self._cuts_as_given = self._in_stages or bool(options.get("split_batch"))
-        self._has_pairs = _stacks_pairs(trainer) and not self._cuts_as_given
-        kind = _PairsAccumulator if self._has_pairs else _Accumulator
+        self._has_pairs = stacks_pairs(trainer) and not self._cuts_as_given
+        kind = _PairsAccumulator if self._has_pairs else TrainersAccumulator
         self._accumulator = kind(model, **{"compute_loss": self._recorded, **options})
         self._keywords: dict[str, Any] = {}  # For the trainer's `compute_loss`.
         self._counts_itself = self._is_padding_free = self._pads_pairs = False
@@ -279,7 +294,7 @@ class _SplitLoss:
     def train(self, batches: list[Any], keywords: dict[str, Any], counts_itself: bool) -> Tensor:
         self._keywords, self._counts_itself = keywords, counts_itself
         reports = []
-        for group in _by_generation(self._trainer, batches):
+        for group in by_generation(self._trainer, batches):
             with self._as_one_batch(len(group), len(batches)):
                 reports.append(self._backward(group))
         if not self._in_stages:
@@ -302,11 +317,8 @@ class _SplitLoss:
             calls, outputs = unique(got[0]), got[1]
             self._effects.commit(calls, False, partial(self._on_one_sample, batch))
         if self._is_padding_free:
-            outputs = _in_one_row([call.outputs for call in calls])
-        return report.loss, _stacked(outputs) if self._has_pairs else outputs
-
-    def predict(self, batch: Any) -> Any:
-        return self._accumulator.predict(batch, lambda model, part: _without_cache(model(**part)))
+            outputs = in_one_row([call.outputs for call in calls])
+        return report.loss, stacked(outputs) if self._has_pairs else outputs
 
     @contextlib.contextmanager
     def _as_one_batch(self, batches: int, in_step: int) -> Iterator[None]:
@@ -336,7 +348,7 @@ class _SplitLoss:
         return self._backward(batches)
 
     def _for_cutting(self, batch: Any) -> Any:
-        return batch if self._cuts_as_given else _with_sample_rows(batch, self._has_pairs)
+        return batch if self._cuts_as_given else with_sample_rows(batch, self._has_pairs)
 
     def _recorded(self, model: nn.Module, batch: Any) -> Any:
         with outside_our_modes():
@@ -349,7 +361,7 @@ class _SplitLoss:
     def _loss(self, batch: Any, call: Call, received: Received | None = None) -> Any:
         trainer, keywords = self._trainer, dict(self._keywords)
         with outside_our_modes():  # It reads values, which would look like a part of the loss.
-            inputs = _in_own_layout(batch)
+            inputs = in_own_layout(batch)
         if keywords.get("num_items_in_batch") is not None:
             keywords["num_items_in_batch"] = self._count(inputs, call.samples)
         with self._effects.deferred(call, received) as accelerator:
@@ -358,8 +370,8 @@ class _SplitLoss:
             result = trainer.compute_loss(self.model, inputs, **keywords)
         if not keywords.get("return_outputs"):
             return (result[0] if isinstance(result, tuple) and len(result) == 2 else result), None
-        outputs = _without_cache(result[1]) if self._use == "outputs" else None
-        return result[0], _paired(outputs, 2 * call.samples) if self._has_pairs else outputs
+        outputs = without_cache(result[1]) if self._use == "outputs" else None
+        return result[0], paired(outputs, 2 * call.samples) if self._has_pairs else outputs
 
     def _count(self, inputs: Any, samples: int) -> Any:
         """A micro-batch's own `num_items_in_batch`, which the Accumulator adds up."""
@@ -396,88 +408,3 @@ class _SplitLoss:
         wrapper = self._trainer.model_wrapped
         wrappers = [wrapper] if isinstance(wrapper, DistributedDataParallel) else []
         return wrapped_forward(wrappers, lambda ddp, _, *args, **kw: ddp.module(*args, **kw))
-
-
-def _without_cache(outputs: Any) -> Any:
-    """A cache can be neither joined nor moved, and the Trainer leaves it out anyway."""
-    if not isinstance(outputs, Mapping):
-        return outputs
-    kept = {k: v for k, v in outputs.items() if not isinstance(v, transformers.Cache)}
-    return outputs if len(kept) == len(outputs) else type(outputs)(**kept)
-
-
-def _by_generation(trainer: Any, batches: list[Any]) -> list[list[Any]]:
-    """A step's batches, in the groups that can count as one batch.
-
-    Some of GRPO's losses divide by all the tokens that were generated together with a batch. With
-    `steps_per_generation` below `gradient_accumulation_steps`, that number changes within a step.
-    """
-    if getattr(trainer, "loss_type", None) not in ("dapo", "cispo", "vespo") or len(batches) == 1:
-        return [batches]
-    groups = itertools.groupby(batches, lambda batch: float(batch.get("num_items_in_batch", 0)))
-    return [list(group) for _, group in groups]
-
-
-def _stacks_pairs(trainer: Any) -> bool:
-    """Whether a batch holds all chosen answers, and then all rejected ones."""
-    return any(
-        kind.__module__.startswith("trl.") and kind.__name__ in ("DPOTrainer", "RewardTrainer")
-        for kind in type(trainer).__mro__
-    )
-
-
-def _with_sample_rows(batch: Any, has_pairs: bool) -> Any:
-    """Rearranges a batch of TRL's so that it can be cut between rows."""
-    if has_pairs:
-        rows = len(batch["input_ids"])
-        stacks = [k for k, v in batch.items() if any(t.shape[:1] == (rows,) for t in tensors_in(v))]
-        others = {name: value for name, value in batch.items() if name not in stacks}
-        return others | {_PAIRED + name: _paired(batch[name], rows) for name in stacks}
-    is_packed = isinstance(batch, Mapping) and batch.keys() >= {"cu_seq_lens_q", "position_ids"}
-    if not is_packed or batch["position_ids"].ndim != 2 or len(batch["position_ids"]) == 1:
-        return batch
-    # Fields such as `cu_seq_lens_q` count through all packed rows, so they cannot be cut.
-    kept = {name: value for name, value in batch.items() if name not in _ACROSS_ROWS}
-    return kept | {_LEFT_OUT: " ".join(name for name in batch if name not in kept)}
-
-
-def _in_own_layout(batch: Any) -> Any:
-    """Undoes `_with_sample_rows` for a micro-batch."""
-    if not isinstance(batch, Mapping):
-        return batch
-    for name in [name for name in batch if str(name).startswith(_PAIRED)]:
-        batch = dict(batch)
-        batch[name.removeprefix(_PAIRED)] = _stacked(batch.pop(name))
-    if _LEFT_OUT in batch:
-        batch, is_first = dict(batch), batch["position_ids"] == 0
-        starts = is_first.flatten().nonzero().flatten()
-        bounds = torch.cat([starts, starts.new_tensor([is_first.numel()])]).int()
-        longest, owners = int(bounds.diff().max()), is_first.flatten().cumsum(0).int() - 1
-        values = bounds, bounds, longest, longest, owners.view_as(is_first)
-        made = dict(zip(_ACROSS_ROWS, values, strict=True))
-        batch.update({name: made[name] for name in batch.pop(_LEFT_OUT).split()})
-    return batch
-
-
-def _paired(value: Any, rows: int) -> Any:
-    def pair(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (2, -1)).movedim(0, 1) if tensor.shape[:1] == (rows,) else tensor
-
-    return map_tensors(pair, value)
-
-
-def _stacked(value: Any) -> Any:
-    return map_tensors(
-        lambda t: t.movedim(1, 0).flatten(0, 1) if t.shape[1:2] == (2,) else t, value
-    )
-
-
-def _in_one_row(parts: Sequence[Any]) -> Any:
-    """Joins the outputs for the documents of a padding-free row."""
-    first = parts[0]
-    if isinstance(first, Tensor):
-        return torch.cat([*parts], 1) if first.ndim > 1 else first
-    if children(first) is None:
-        return first
-    fields = zip(*([value for _, value in children(part) or ()] for part in parts), strict=True)
-    return rebuilt(first, [_in_one_row(field) for field in fields])

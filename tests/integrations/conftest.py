@@ -20,3 +20,9 @@ def fresh_accelerate():
     with mock.patch.dict(os.environ):
         yield
     reset_accelerate()
+
+
+@pytest.fixture
+def small_head(monkeypatch):
+    """TRL's head has a buffer of 32,768 logits for each token, which would dwarf a tiny model."""
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 64)
