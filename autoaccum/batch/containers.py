@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -19,10 +20,18 @@ def children(value: Any) -> Sequence[tuple[Any, Any]] | None:
     if isinstance(value, (list, tuple)):
         return None if isinstance(value, (PackedSequence, torch.Size)) else list(enumerate(value))
     if isinstance(value, Mapping):
+        # A TensorDict's `items` gives its strings in wrappers, and indexing gives them plain.
+        if type(value) is not dict and _is_tensordict(value):
+            return [(key, value[key]) for key, _ in value.items()]
         return list(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     return None
+
+
+def _is_tensordict(value: Any) -> bool:
+    """Or a tensorclass. Whoever has one has imported `tensordict`."""
+    return "tensordict" in sys.modules and sys.modules["tensordict"].is_tensor_collection(value)
 
 
 def is_sequence(value: Any) -> bool:
@@ -45,6 +54,8 @@ def rebuilt(container: Any, values: Sequence[Any]) -> Any:
         return kind(values)
     if isinstance(container, (list, tuple)):
         return kind(*values) if hasattr(container, "_fields") else kind(values)
+    if kind is not dict and _is_tensordict(container):
+        return _rebuilt_tensordict(container, values)
     if isinstance(container, Mapping):
         items = dict(zip(container, values, strict=True))
         if kind is dict or not isinstance(container, MutableMapping):
@@ -57,6 +68,34 @@ def rebuilt(container: Any, values: Sequence[Any]) -> Any:
     for field, value in zip(dataclasses.fields(container), values, strict=True):
         object.__setattr__(instance, field.name, value)  # Works on frozen ones too.
     return instance
+
+
+def _rebuilt_tensordict(container: Any, values: Sequence[Any]) -> Any:
+    """It has a batch size and a device of its own, which have to follow its new values."""
+    from tensordict import NonTensorData, NonTensorStack, TensorDict
+
+    shapes = [value.shape for value in values if hasattr(value, "shape")]
+    extents = itertools.islice(zip(*shapes, strict=False), container.ndim)
+    size = [own[0] for own in itertools.takewhile(lambda own: len(set(own)) == 1, extents)]
+    devices = {tensor.device for tensor in tensors_in(values)}
+    device = devices.pop() if container.device and len(devices) == 1 else None
+    items = {}
+    for (key, _), value in zip(children(container) or (), values, strict=True):
+        if isinstance(value, list):  # It would be turned into a tensor.
+            is_by_sample = [len(value)] == size[:1]
+            value = (
+                NonTensorStack.from_list(value)
+                if is_by_sample
+                else NonTensorData(value, batch_size=size)
+            )
+        items[key] = value
+    if isinstance(container, Mapping):
+        result = TensorDict(items, batch_size=size, device=device)
+    else:
+        result = type(container)(**items, batch_size=size, device=device)
+    if any(container.names):
+        result.names = container.names[: result.ndim]
+    return result
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

@@ -344,7 +344,7 @@ class BatchReader:
         if self.split_batch:
             return Batch(data, self._layout, _as_the_user_says(self.split_batch, data), group)
         is_mapping = kind is dict or (kind not in (tuple, list) and isinstance(data, Mapping))
-        if not is_mapping or END_TO_END_KEYS.isdisjoint(data):
+        if not is_mapping or END_TO_END_KEYS.isdisjoint(data.keys()):
             return Batch(data, self._layout, None, group)
         samples = rows_with_images(data, self.config)
         if checked and self.cuts_documents and self.group == 1:

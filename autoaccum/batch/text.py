@@ -327,7 +327,7 @@ def rows_with_images(data: Mapping[str, Any], config: Any) -> Samples | None:
         for key, edges in stretches.items():
             index = np.r_[tuple(slice(*span) for span in _spans(edges[:-1], edges[1:], rows))]
             fields[key] = _items(data[key], index.tolist())
-        return rebuilt(data, [fields[key] for key in data])
+        return rebuilt(data, [fields[key] for key, _ in data.items()])
 
     return Samples(text.number, take, is_end_to_end=True)
 
