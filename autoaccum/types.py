@@ -88,10 +88,9 @@ class Auto:
 
     def __post_init__(self) -> None:
         vars(self).update({name: as_python(value) for name, value in vars(self).items()})
-        if not isinstance(self.trim_padding, bool):
-            raise ValueError(
-                f"trim_padding={self.trim_padding!r} is no switch. Give True or False."
-            )
+        for name, switch in (("probe", self.probe), ("trim_padding", self.trim_padding)):
+            if not isinstance(switch, bool):
+                raise ValueError(f"{name}={switch!r} is no switch. Give True or False.")
         if not isinstance(self.headroom, int | float) or not 0 <= self.headroom < 1:
             raise ValueError(
                 f"headroom={self.headroom!r} is not a share of the free memory. "

@@ -67,15 +67,18 @@ class Objective:
         self.has_pairs = False  # Whether an adapter vouches that its cuts take a sample's own rows.
         self.graph_size = 0  # The autograd nodes that the latest call made.
         self._opaque = OpaqueModules()
+        self._has_returned = False
 
     def call(self, micro_batch: MicroBatch, mode: EmptyMeans | None = None) -> Returned:
         model, nodes = self.model, _torch.nodes_made()
         with model.autocast(), mode or EmptyMeans(self._opaque):
             result = self.compute_loss(model.module, micro_batch.data)
         self.graph_size = _torch.nodes_made() - nodes
-        if type(result) is Tensor and not result.ndim:
+        if type(result) is Tensor and not result.ndim and not result.dtype.is_complex:
             return Returned([result], {}, None)
-        return unpack(result)
+        returned = unpack(result, may_wait=not self._has_returned)
+        self._has_returned = True
+        return returned
 
     def record(self, micro_batch: MicroBatch, answers: Any = (), deep: bool = False) -> "Recording":
         return self.record_with(Recorder(self._opaque, answers, deep), micro_batch)
@@ -190,8 +193,9 @@ def value_of(term: Term) -> Number:
     return ratio(term.total, _as_scalar(term.count))
 
 
-def unpack(result: Any) -> Returned:
-    """Checks what `compute_loss` has returned, and takes it apart."""
+def unpack(result: Any, may_wait: bool = False) -> Returned:
+    """Checks what `compute_loss` has returned, and takes it apart. A count that is on a GPU is
+    read only if the host `may_wait` for it."""
     outputs = None
     if isinstance(result, tuple) and len(result) == 2 and not isinstance(result[1], Loss):
         result, outputs = result
@@ -207,7 +211,7 @@ def unpack(result: Any) -> Returned:
             )
         outputs = detached(outputs)
     if isinstance(result, Mapping):
-        named = {name: _checked_named(name, term) for name, term in result.items()}
+        named = {name: _checked_named(name, term, may_wait) for name, term in result.items()}
         terms = [named["loss"]] if "loss" in named else list(named.values())
         if not any(isinstance(term, Tensor | Loss) for term in terms):
             raise TypeError(
@@ -225,15 +229,15 @@ def unpack(result: Any) -> Returned:
             "dict of scalars, a `Loss` or a list of `Loss`, alone or as `(loss, extra outputs)`. "
             "A weight penalty in such a list is `Loss(penalty, 1)`."
         )
-    return Returned([_checked_declared(term) for term in terms], {}, outputs)
+    return Returned([_checked_declared(term, may_wait) for term in terms], {}, outputs)
 
 
-def _checked_named(name: Any, term: Any) -> Term:
+def _checked_named(name: Any, term: Any, may_wait: bool) -> Term:
     if not isinstance(name, str):
         raise TypeError(f"`compute_loss` named a loss {name!r}. Give each a string for a name.")
     if isinstance(term, Loss):
-        return _checked_declared(term)
-    if isinstance(term, int | float | np.number):
+        return _checked_declared(term, may_wait)
+    if isinstance(term, int | float | np.integer | np.floating):
         return term  # type: ignore[return-value]
     if not isinstance(term, Tensor) or term.numel() != 1:
         shape = getattr(term, "shape", None)
@@ -243,18 +247,29 @@ def _checked_named(name: Any, term: Any) -> Term:
             "scalars. Reduce it, or return it among the extra outputs: `(losses, outputs)`. Of a "
             "model's output, return its `.loss`."
         )
+    _require_scalar(term, f"The named loss {name!r}")
     return term
 
 
-def _checked_declared(loss: Any) -> Loss:
+def _checked_declared(loss: Any, may_wait: bool) -> Loss:
     _require_scalar(loss.total, "`Loss.total`")
-    if isinstance(loss.count, Tensor):
-        _require_scalar(loss.count, "`Loss.count`")
-        if loss.count.requires_grad:
+    count = loss.count
+    if isinstance(count, Tensor):
+        _require_scalar(count, "`Loss.count`")
+        if count.requires_grad:
             raise ValueError(
                 "`Loss.count` needs a gradient, so this is no mean over samples. Return "
                 "`total / count` as a plain tensor, or use `TwoStage`."
             )
+        if not (count.is_cpu or may_wait) or count.is_meta:
+            return loss
+    elif not hasattr(count, "__float__"):
+        raise TypeError(f"`Loss.count` is {count!r}. Give a number or a scalar tensor.")
+    if float(count) < 0:
+        raise ValueError(
+            f"`Loss.count` is {float(count):g}, but a count cannot be negative. To turn the loss's "
+            "sign, negate `total`."
+        )
     return loss
 
 
@@ -266,6 +281,8 @@ def _require_scalar(value: Any, what: str) -> None:
             f"{what} has the shape {tuple(value.shape)}, but must be a scalar. Reduce it with "
             "`.mean()` or `.sum()`."
         )
+    if value.dtype.is_complex:
+        raise TypeError(f"{what} is complex, but must be real. Take its `.abs()` or `.real`.")
 
 
 @dataclasses.dataclass(frozen=True)
