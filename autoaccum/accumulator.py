@@ -17,7 +17,7 @@ from autoaccum.batch.layout import SplitBatch
 from autoaccum.batch.merge import DeviceOutputs, Outputs
 from autoaccum.batch.split import BatchReader
 from autoaccum.distributed import strategy_for
-from autoaccum.evaluate import Evaluate, Function, OnOutputs, Predict, hand_over
+from autoaccum.evaluate import Evaluate, OnOutputs, hand_over
 from autoaccum.layers.checkpointing import CannotSave
 from autoaccum.loss.objective import ComputeLoss, Objective, choose_loss
 from autoaccum.loss.record import LOSS
@@ -27,6 +27,7 @@ from autoaccum.memory.planner import Planner, required_parts
 from autoaccum.memory.probe import Cost
 from autoaccum.messages import CLOSED, Messages
 from autoaccum.model import TrackedModel
+from autoaccum.predict import Function, Predict
 from autoaccum.step import NeedsItsBatch, Step, Task
 from autoaccum.types import Auto, Size, StepReport, TwoStage, as_list, parse_grad_accum
 from autoaccum.whole_batch.two_stage import EvaluateInStages, TrainInStages

@@ -1,10 +1,10 @@
-"""The passes that take no gradient: the loss of some batches, and predictions."""
+"""The pass that gives the loss of some batches, without a gradient."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autoaccum._torch import NOTHING
 from autoaccum.accumulate import Sums
@@ -15,10 +15,8 @@ from autoaccum.batch.split import Batch, MicroBatch
 from autoaccum.facts import Doubt, Facts, Lesson
 from autoaccum.loss.objective import Objective, Recording
 from autoaccum.memory.tracker import uncounted
-from autoaccum.model import TrackedModel
 
 OnOutputs = Callable[[Any, Any], None]
-Function = Callable[[Any, Any], Any]
 
 
 class Evaluate:
@@ -164,36 +162,3 @@ def _targets(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return batch.get("labels", batch)
     return batch[1] if isinstance(batch, list | tuple) and len(batch) == 2 else batch
-
-
-class Predict:
-    """Runs any function over a batch in micro-batches."""
-
-    outputs_of = None
-
-    def __init__(self, model: TrackedModel, function: Function | None) -> None:
-        self._model, self._function = model, function or _default_prediction
-
-    def probe(self, micro_batch: MicroBatch, facts: Facts) -> None:
-        self._predict(micro_batch)
-
-    def run(self, attempt: Attempt) -> Result:
-        for micro_batch in attempt.micro_batches():
-            output = on_host(self._predict(micro_batch))
-            if micro_batch.real:
-                attempt.outputs.add(output, micro_batch.samples)
-        return Result()
-
-    def _predict(self, micro_batch: MicroBatch) -> Any:
-        with torch.no_grad(), self._model.autocast():
-            return self._function(self._model.module, micro_batch.data)
-
-
-def _default_prediction(model: nn.Module, batch: Any) -> Any:
-    if not isinstance(batch, Mapping):
-        return model(batch[0] if isinstance(batch, list | tuple) else batch)
-    output = model(**batch)
-    if isinstance(output, Mapping) and "past_key_values" in output:
-        # A cache can be neither joined nor moved off the device.
-        return type(output)(**{k: v for k, v in output.items() if k != "past_key_values"})
-    return output

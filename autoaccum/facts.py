@@ -47,7 +47,7 @@ class Facts(NamedTuple):
     differentiates: bool = False  # Whether the loss takes a gradient itself.
     changes_batch: bool | None = None  # Whether it has ever done that in place. None before it ran.
     offloads_outputs: bool = False  # Whether the extra outputs have crowded the device.
-    sideways_rows: frozenset[int] = frozenset()  # Of extra outputs whose samples are no rows.
+    output_shapes: Mapping[int, Any] = {}  # Of the extra outputs in a check, by its samples.
     unsaveable: frozenset[type] = frozenset()  # Kinds of head or block that save no memory.
     # Whole-batch mode.
     too_large: float = math.inf  # The smallest batch, in elements, that did not fit.

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from autoaccum.attempt import Cut, Mode, Plan
-from autoaccum.batch.split import Batch, count_rows
+from autoaccum.batch.split import Batch
 from autoaccum.facts import Doubt, Facts
 from autoaccum.memory.planner import Planner, required_parts
 from autoaccum.model import TrackedModel
@@ -33,10 +33,6 @@ _BATCHNORM = (
     'Pass `batchnorm_group="batch"` for the statistics of the whole batch, or `batchnorm_group=32` '
     "(or another size), which is faster and also the same for every split. Or put those layers in "
     "eval mode."
-)
-_SIDEWAYS = (
-    "An output has {} rows whatever the number of samples, which does not show where they lie. "
-    "Return it with a row per sample: `output.movedim(1, 0)`."
 )
 _LAYOUT = (
     "This happened in a micro-batch. If the whole batch works, and not all of its fields have a "
@@ -79,9 +75,6 @@ class Messages:
             declare = f" {self._how_to_declare}" * (plan.mode is Mode.APPROXIMATE)
             reason = facts.whole_batch or "it runs whole"
             self._warn_once("loss", f"{_INEXACT}: {reason}. {whole.obstacle}.{declare}")
-        for rows in facts.sideways_rows:
-            if all(count_rows(own) == rows for cut in plan.cuts for own in cut.rows):
-                self._warn_once("outputs", _SIDEWAYS.format(rows))
         if "batchnorm" in self._said or model.batchnorm or model.keeps_batches_whole:
             return
         if any(len(cut.rows) > 1 for cut in plan.cuts) and model.has_batch_statistics():

@@ -350,6 +350,7 @@ class Step:
             plan, facts, self._model, self._strategy, self._start, self._outputs, self._rewind
         )
         self._model.running = 0
+        self._outputs.trials.update(facts.output_shapes)
         try:
             with search.saved(plan):
                 if self._is_split_step and (lesson := self._check(work, plan)):

@@ -13,7 +13,7 @@ LAYERS = [
     {"trainer", "diagnostics", "integrations"},
     *({name} for name in ("accumulator", "state", "step")),
     {"search", "messages"},
-    *({name} for name in ("whole_batch", "evaluate", "accumulate", "attempt")),
+    *({name} for name in ("whole_batch", "predict", "evaluate", "accumulate", "attempt")),
     {"loss", "model", "layers", "grads"},  # No file is in a circle, which the next test checks.
     *({name} for name in ("distributed", "snapshot", "facts")),
     {"batch", "memory"},

@@ -1,8 +1,7 @@
 """Joins batches into one batch, and the outputs of micro-batches into the output of theirs."""
 
 import contextlib
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,12 @@ from autoaccum.batch.text import may_be_packed, padded_alike
 from autoaccum.memory.devices import Memory
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import bytes_of, uncounted
-from autoaccum.types import SplitWarning
+
+Shape = tuple[int, ...]
+Path = tuple[Any, ...]  # The keys that lead to a value in nested containers.
+# The shapes that outputs had in trial runs, by the number of samples. They show where the samples
+# lie even if all micro-batches have as many as an RNN has layers.
+Trials = Mapping[int, Mapping[Path, Shape]]
 
 _WORTH_MOVING = 0.05  # The share of the memory from which outputs are blamed for an OOM.
 
@@ -58,7 +62,9 @@ def _joined_flat(parts: Sequence[Any]) -> Any:
     return type(first)(map(cat, zip(*parts, strict=True)))
 
 
-def joined(parts: Sequence[Any], sizes: Sequence[int] | None) -> Any:
+def joined(
+    parts: Sequence[Any], sizes: Sequence[int] | None, trials: Trials | None = None, path: Path = ()
+) -> Any:
     """Joins the outputs of micro-batches with `sizes` samples into the output of their batch.
 
     Tensors are joined along their samples, lists with an item per sample end to end, and other
@@ -69,26 +75,44 @@ def joined(parts: Sequence[Any], sizes: Sequence[int] | None) -> Any:
     first = parts[0]
     if isinstance(first, Tensor | np.ndarray):
         shapes = [tuple(part.shape) for part in parts]
-        axis = _sample_axis(shapes, sizes) if sizes and len(parts) > 1 else 0
+        tried = {n: own[path] for n, own in (trials or {}).items() if path in own}
+        axis = 0
+        if sizes and len(parts) > 1:
+            axis = _sample_axis([*shapes, *tried.values()], [*sizes, *tried])
         if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
             return [row for x in parts for row in (_moved_first(x, axis) if axis else x)]
         if isinstance(first, np.ndarray):
             return np.concatenate([np.atleast_1d(part) for part in parts], axis)
         return torch.cat([torch.atleast_1d(part) for part in parts], axis)
-    if children(first) is None:
+    if (fields := children(first)) is None:
         return None if first is None else list(parts)
     if isinstance(first, list) and not _are_fields(parts, sizes):
         return [item for part in parts for item in part]
     columns = zip(*([value for _, value in children(part) or ()] for part in parts), strict=True)
-    return rebuilt(first, [joined(column, sizes) for column in columns])
+    keyed = zip(fields, columns, strict=True)
+    return rebuilt(first, [joined(own, sizes, trials, (*path, key)) for (key, _), own in keyed])
+
+
+def arrays_in(output: Any, samples: int, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The tensors and arrays that `joined` joins along an axis."""
+    if isinstance(output, Tensor | np.ndarray):
+        if not getattr(output, "is_nested", False):
+            yield path, output
+    elif not isinstance(output, list) or _are_fields([output], [samples]):
+        for key, child in children(output) or ():
+            yield from arrays_in(child, samples, (*path, key))
+
+
+def shapes_in(output: Any, samples: int) -> dict[Path, Shape]:
+    return {path: tuple(array.shape) for path, array in arrays_in(output, samples)}
 
 
 def _moved_first(array: Any, axis: int) -> Any:
     return (np if isinstance(array, np.ndarray) else torch).moveaxis(array, axis, 0)
 
 
-def _sample_axis(shapes: list[tuple[int, ...]], sizes: Sequence[int]) -> int:
-    """Where the samples lie in tensors of these shapes. It warns if that is only a guess."""
+def _sample_axis(shapes: list[Shape], sizes: Sequence[int]) -> int:
+    """Where the samples lie in tensors of these shapes. It raises if that is only a guess."""
     ndim = min(map(len, shapes))
     if ndim < 2:
         return 0
@@ -100,19 +124,19 @@ def _sample_axis(shapes: list[tuple[int, ...]], sizes: Sequence[int]) -> int:
         axis, sure = matches[0], len(matches) == 1 or matches[0] == 0
     elif 0 in matches:
         axis, sure = 0, True
-    elif not matches:  # Rows of tokens or boxes, unless there are as many whatever the samples.
+    elif not matches and len(set(sizes)) > 1:  # Rows of tokens or boxes, or no samples at all.
+        axis, sure = 0, first_varies or len(set(shapes)) == 1
+    elif not matches:
         axis, sure = 0, ndim == 2 or has_whole_rows or first_varies
     elif ndim == 2 or first_varies:  # Such rows may have as many columns as there are samples.
         axis, sure = 0, ndim == 2 and first_varies
     else:
         axis, sure = matches[0], len(matches) == 1 and not has_whole_rows
     if not sure:
-        warnings.warn(
+        raise ValueError(
             f"An output has the shape {shapes[0]} for {sizes[0]} samples, which does not show "
-            f"where they lie. It was joined along dimension {axis}. If that is wrong, return it "
-            "with a row per sample: `output.movedim(dimension, 0).flatten(1)`.",
-            SplitWarning,
-            stacklevel=2,
+            "where they lie, so it cannot be joined. Return it with a row per sample: "
+            "`output.movedim(dimension, 0).flatten(1)`."
         )
     return axis
 
@@ -150,6 +174,7 @@ class Outputs:
 
     def __init__(self) -> None:
         self._parts: list[tuple[Any, int]] = []
+        self.trials: dict[int, dict[Path, Shape]] = {}
         self.offloading = True  # Whether they are kept on the host.
         self._committed = 0  # How many of them belong to attempts that have succeeded.
         self._ended = 0  # How many belong to batches that have ended.
@@ -191,7 +216,10 @@ class Outputs:
             return self._join()
 
     def _join(self) -> Any:
-        return joined(*zip(*self._parts, strict=True)) if self._parts else None
+        if not self._parts:
+            return None
+        parts, sizes = zip(*self._parts, strict=True)
+        return joined(parts, sizes, self.trials)
 
 
 class DeviceOutputs(Outputs):

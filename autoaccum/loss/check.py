@@ -17,7 +17,7 @@ from torch import Tensor
 from autoaccum import _torch
 from autoaccum.batch.containers import leaves_in, on_host, tensors_in
 from autoaccum.batch.layout import Rows
-from autoaccum.batch.merge import own_rows
+from autoaccum.batch.merge import own_rows, shapes_in
 from autoaccum.batch.split import Batch, BatchReader, count_rows
 from autoaccum.batch.text import Padding, Trim
 from autoaccum.distributed.strategy import CalledOff, Failure, Strategy
@@ -173,11 +173,9 @@ class Check:
         if (sizes := request.batch.sample_sizes()) is not None:
             smallest, largest = self._facts.sample_sizes
             changes["sample_sizes"] = min(smallest, sizes.min()), max(largest, sizes.max())
-        first, last = (list(tensors_in(run.returned.outputs)) for run in (runs[0], runs[-1]))
-        pairs = zip(first, last, strict=False)
-        sideways = {len(a) for a, b in pairs if a.shape != b.shape and a.shape[:1] == b.shape[:1]}
-        if sideways and request.batch.lengths is None:
-            changes["sideways_rows"] = frozenset(sideways)
+        if request.batch.lengths is None:
+            outputs = {run.micro_batch.samples: run.returned.outputs for run in runs}
+            changes["output_shapes"] = {n: shapes_in(own, n) for n, own in outputs.items()}
         found = f"a mean or sum as follows: {dict(counts)}" if counts else "a function of sums"
         logger.debug("Check: the loss is %s. Errors: %s", found, verdict and dict(verdict.errors))
         return Learned(changes)

@@ -1,9 +1,9 @@
-"""Outputs are joined along their samples, wherever those lie, or there is a warning."""
+"""Outputs are joined along their samples, wherever those lie, or there is an error."""
 
 import pytest
 import torch
 
-from autoaccum import Accumulator, Auto, SplitWarning
+from autoaccum import Accumulator, Auto
 from tests.support import Toy, each_device, numbers, on_device
 
 device = each_device()
@@ -56,18 +56,19 @@ def test_predictions_and_a_metrics_outputs_are_those_of_the_whole_batch():
 
 @pytest.mark.parametrize(
     ("function", "parts"),
-    [
-        (states, 8),
-        (states, 16),
-        (lambda m, x: states(m, x)[0].T, 4),
-        (lambda m, x: states(m, x).repeat(1, 2, 1), 4),
-    ],
-    ids=["as many layers as samples", "single samples", "a matrix", "two views"],
+    [(states, 8), (states, 16), (lambda m, x: states(m, x)[0].T, 4)],
+    ids=["as many layers as samples", "single samples", "a matrix"],
 )
-def test_an_axis_that_cannot_be_told_warns_and_the_cure_works(function, parts):
-    with pytest.warns(SplitWarning, match="does not show where they lie"):
-        extra_outputs(function, 16, parts)
-    rows = extra_outputs(lambda m, x: states(m, x).movedim(1, 0).flatten(1), 16, parts)
+def test_an_axis_that_the_micro_batches_do_not_show_is_found(function, parts):
+    assert torch.equal(extra_outputs(function, 16, parts), whole(function, 16))
+    accumulator = Accumulator(Toy(), grad_accum=Auto(max_microbatch_size=16 // parts))
+    assert torch.equal(accumulator.predict(numbers(1, 16), function), whole(function, 16).cpu())
+
+
+def test_an_axis_that_cannot_be_told_is_refused_and_the_cure_works():
+    with pytest.raises(ValueError, match="does not show where they lie"):
+        extra_outputs(lambda m, x: states(m, x).repeat(1, 2, 1), 16, 4)
+    rows = extra_outputs(lambda m, x: states(m, x).movedim(1, 0).flatten(1), 16, 4)
     assert torch.equal(rows.view(16, 2, 16).movedim(0, 1), whole(states, 16))
 
 
