@@ -17,6 +17,7 @@ from autoaccum.batch.layout import SplitBatch
 from autoaccum.batch.merge import DeviceOutputs, Outputs
 from autoaccum.batch.split import BatchReader
 from autoaccum.distributed import strategy_for
+from autoaccum.distributed.samplers import without_padding
 from autoaccum.evaluate import Evaluate, OnOutputs, hand_over
 from autoaccum.layers.checkpointing import CannotSave
 from autoaccum.loss.objective import ComputeLoss, Objective, choose_loss
@@ -140,7 +141,7 @@ class Accumulator:
             work = kind(self._objectives[1], on_outputs is not None, is_stream=not is_one)
             parts = task, self._model, self.strategy, self.reader, outputs
             with Step(*parts, is_stream=not is_one, hands_over_outputs=work.wants_outputs) as step:
-                for own in step.each_batch(iter(batches)):
+                for own in step.each_batch(iter(without_padding(batches, self.strategy))):
                     work.take_in(step.run(work, own))
                     if on_outputs:
                         hand_over(outputs, next(iter(own), None), on_outputs)

@@ -77,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if rank == 0:
             _show_error("Interrupted.")
         return 130
-    except (DemoError, OSError, torch.OutOfMemoryError) as error:
+    except (DemoError, OSError, FloatingPointError, torch.OutOfMemoryError) as error:
         if rank:  # If rank 0 has the same error, it reports it and torchrun ends this process.
             time.sleep(_WAIT_FOR_RANK_0)
         cause = _one_line(error) if isinstance(error, DemoError) else error

@@ -79,7 +79,7 @@ def _is_whole(value: Any) -> bool:
     return isinstance(value, _WHOLE) or (isinstance(value, _ARRAYS) and value.ndim == 0)
 
 
-def _has_rows(value: Any) -> bool:
+def has_rows(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.ndim > 0 and value.layout is torch.strided and not value.is_nested
     return isinstance(value, np.ndarray) and value.ndim > 0
@@ -156,7 +156,7 @@ class Layout:
         )
 
     def _parse(self, value: Any, path: str) -> _Node:
-        if _has_rows(value):
+        if has_rows(value):
             return _Node(value, path, as_fields={len(value)})
         if _is_whole(value):
             return _Node(value, path)

@@ -188,8 +188,18 @@ def training_state(model: nn.Module, update: Update) -> dict[str, Any]:
                 f"Cannot checkpoint a {type(scheduler).__name__}. Give it `state_dict` and "
                 "`load_state_dict` methods."
             )
+    bare, parameters = _bare(model), _named_parameters(model, update)
+    weights, names = bare.state_dict(), {id(p): name for name, p in parameters.items()}
     return {
-        "model": _bare(model).state_dict(),
+        "model": weights,
+        "other_buffers": {  # The non-persistent ones.
+            name: buffer
+            for name, buffer in bare.named_buffers()
+            if name not in weights and type(buffer) is Tensor
+        },
+        "requires_grad": {name: p.requires_grad for name, p in parameters.items()},
+        "training": {name: module.training for name, module in bare.named_modules()},
+        "parameter_names": [[names[id(p)] for p in parameters_of(o)] for o in update.optimizers],
         "outside_model": [p.detach() for p in _outside(model, update)],
         "optimizers": [optimizer.state_dict() for optimizer in update.optimizers],
         "kinds": _kinds(update),
@@ -221,10 +231,15 @@ def load_training_state(model: nn.Module, update: Update, state: dict[str, Any])
         )
     if [p.shape for p in outside] != [value.shape for value in state["outside_model"]]:
         raise _mismatch("it trains other parameters beside the model's")
-    for optimizer, saved in zip(update.optimizers, state["optimizers"], strict=True):
-        if _outline(optimizer.param_groups) != _outline(saved["param_groups"]):
-            raise _mismatch(f"its {type(optimizer).__name__} has other groups of parameters")
+    added = [
+        (optimizer, group)
+        for index, optimizer in enumerate(update.optimizers)
+        for group in _added_groups(optimizer, _named_parameters(model, update), state, index)
+    ]
     _load_weights(model, state)
+    _load_buffers(_bare(model), state.get("other_buffers", {}))
+    for optimizer, group in added:
+        optimizer.add_param_group({"params": group})
     for parameter, value in zip(outside, state["outside_model"], strict=True):
         parameter.detach().copy_(value)
     same_dtypes = _dtypes(state["model"]) == _dtypes(_bare(model).state_dict())
@@ -234,6 +249,43 @@ def load_training_state(model: nn.Module, update: Update, state: dict[str, Any])
         scheduler.load_state_dict(saved)
     if update.scaler and state["scaler"]:
         update.scaler.load_state_dict(state["scaler"])
+
+
+def _added_groups(
+    optimizer: Optimizer, parameters: dict[str, Any], state: dict[str, Any], index: int
+) -> list[list[Any]]:
+    """Those that the saved run added as it went, as a callback does that unfreezes a layer."""
+    own, saved = optimizer.param_groups, state["optimizers"][index]["param_groups"]
+    names = state["parameter_names"][index] if "parameter_names" in state else []
+    added = [group["params"] for group in saved[len(own) :]]
+    is_known = all(names and names[place] in parameters for group in added for place in group)
+    if _outline(own) != _outline(saved[: len(own)]) or not is_known:
+        raise _mismatch(f"its {type(optimizer).__name__} has other groups of parameters")
+    if "param_names" in own[0]:  # Then torch wants names for every group.
+        return [[(names[place], parameters[names[place]]) for place in group] for group in added]
+    return [[parameters[names[place]] for place in group] for group in added]
+
+
+def _load_buffers(model: nn.Module, saved: dict[str, Tensor]) -> None:
+    """One that has changed its shape is a cache, which the model builds again by itself."""
+    for name, buffer in model.named_buffers():
+        if name in saved and saved[name].shape == buffer.shape and not buffer.is_inference():
+            buffer.detach().copy_(saved[name])
+
+
+def load_flags(model: nn.Module, update: Update, state: dict[str, Any]) -> None:
+    """Which weights are frozen, and which modules are in eval mode. Files have held these since
+    version 3."""
+    changed = []
+    for name, parameter in _named_parameters(model, update).items():
+        if state.get("requires_grad", {}).get(name) is (not parameter.requires_grad):
+            parameter.requires_grad_(not parameter.requires_grad)
+            changed.append(name)
+    for name, module in _bare(model).named_modules():
+        module.training = state.get("training", {}).get(name, module.training)
+    if changed:  # The script may have been edited to train other layers, which has no effect.
+        text = "Resuming freezes or unfreezes %d parameter(s) as they were saved, such as %r"
+        logger.warning(text, len(changed), changed[0])
 
 
 def _load_optimizer(
@@ -273,6 +325,11 @@ def _outside(model: nn.Module, update: Update) -> list[Any]:
     """What is trained beside the model, such as the parameters of a criterion."""
     inside = set(map(id, model.parameters()))
     return [p for p in update.parameters() if id(p) not in inside]
+
+
+def _named_parameters(model: nn.Module, update: Update) -> dict[str, Any]:
+    outside = {f"outside the model, {i}": p for i, p in enumerate(_outside(model, update))}
+    return dict(_bare(model).named_parameters()) | outside
 
 
 def _mismatch(detail: str) -> ValueError:

@@ -1,6 +1,5 @@
 """Reads a loader epoch by epoch, and finds its place again after a restart."""
 
-import copy
 import inspect
 import io
 import itertools
@@ -13,15 +12,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from autoaccum.accumulator import Accumulator
 from autoaccum.batch.containers import children, map_leaves, rebuilt
+from autoaccum.distributed.samplers import samplers_of, without_padding
 from autoaccum.snapshot import RNGState
 from autoaccum.trainer.clock import Interrupts
-from autoaccum.trainer.sharding import NO_SHARD, Sharding, generators_of, samplers_of
+from autoaccum.trainer.overlap import copied, fingerprint, rows_by_field
+from autoaccum.trainer.sharding import NO_SHARD, Sharding, generators_of
 from autoaccum.trainer.storage import storable
 from autoaccum.types import is_count
 
@@ -29,6 +28,10 @@ logger = logging.getLogger("autoaccum")
 
 _ARRAY = "autoaccum.ndarray"
 _END = object()
+_GOES_ON = (
+    "`%s` starts with another batch than it did before, so the resumed run skips none of it. To "
+    "go on from a saved place, give it `state_dict` and `load_state_dict` methods."
+)
 
 
 class DataIterator:
@@ -56,7 +59,7 @@ class DataIterator:
                 f"batches_per_step={batches_per_step!r} is not a number of batches. Give an int of "
                 '1 or more, or "all".'
             )
-        self.loader, self._argument = loader, argument
+        self.loader, self._argument, self._strategy = loader, argument, strategy
         self._per_step = None if batches_per_step == "all" else int(batches_per_step)
         self._sharding = (
             Sharding(loader, strategy, accumulator.reader, share) if strategy.size > 1 else None
@@ -70,6 +73,12 @@ class DataIterator:
         self._is_resuming = False
         self._workers_started = False
         self._read_too_far = False  # Whether batches were read for a step that did not finish.
+        self._may_go_on = False  # Whether it may not give the same batches when it is read again.
+
+    def keep_place(self) -> None:
+        """For a run that saves checkpoints."""
+        self.loader_state.switch_on()
+        self._may_go_on = operator.length_hint(self.loader, -1) == -1
 
     def require_rereading(self) -> None:
         if inspect.isgenerator(self.loader):
@@ -80,7 +89,8 @@ class DataIterator:
 
     def __iter__(self) -> Iterator[Any]:
         """All batches, outside any epoch of training."""
-        batches = self._sharding.of(self.loader) if self._sharding else self.loader
+        loader = without_padding(self.loader, self._strategy)
+        batches = self._sharding.of(loader) if self._sharding else loader
         yield from (batch for batch in batches if batch is not NO_SHARD)
 
     def steps(self, epoch: int, skip: int, interrupts: Interrupts) -> Iterator[Any]:
@@ -146,7 +156,7 @@ class DataIterator:
         """A loader may refill a batch's memory, so each is copied before the next is read."""
         in_memory = isinstance(self.loader, list | tuple)
         return [
-            batch if in_memory or number == size else map_leaves(_copied, batch)
+            batch if in_memory or number == size else map_leaves(copied, batch)
             for number, batch in enumerate(itertools.islice(batches, size), start=1)
             if batch is not NO_SHARD
         ]
@@ -167,9 +177,15 @@ class DataIterator:
             self._workers_started = True
             self._set_random_state(start)
             source = self.loader_state.read(epoch, position)
+            is_another: list[bool] = []
+            if self._may_go_on and not position:
+                source = _noting_first(source, start, is_another)
             batches = sharding.of(source, begun=bool(skip)) if sharding else iter(source)
-            for _ in itertools.islice(batches, done - (position.batches if position else 0)):
-                pass
+            for batch in itertools.islice(batches, done - (position.batches if position else 0)):
+                if is_another:
+                    logger.warning(_GOES_ON, self._argument)
+                    batches = itertools.chain([batch], batches)
+                    break
         finally:
             if skip and self._read_too_far:  # Skipping has left the loader's own generators right.
                 RNGState.of(now["random"]).restore()
@@ -219,14 +235,24 @@ class DataIterator:
             generator.set_state(saved)
 
 
-def _copied(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        if leaf.is_pinned():  # `clone` would unpin it, and its upload would no longer overlap.
-            return torch.empty_like(leaf, pin_memory=True).copy_(leaf)
-        return leaf.clone()
-    # Graphs, packed sequences and the user's own batch classes have `to`.
-    is_data = isinstance(leaf, np.ndarray) or hasattr(leaf, "to")
-    return copy.deepcopy(leaf) if is_data and not isinstance(leaf, nn.Module) else leaf
+def _noting_first(
+    source: Iterable[Any], start: dict[str, Any], is_another: list[bool]
+) -> Iterator[Any]:
+    """Keeps digests of a stream's first batch in its epoch's `start`, or compares it with those.
+
+    A queue goes on by itself, so reading past the steps that are done would throw new data away.
+    Augmentation may change the inputs, so one field that is as it was shows a stream that repeats.
+    """
+    for number, batch in enumerate(source):
+        if not number:
+            fields = [*rows_by_field(batch), fingerprint(batch)]
+            before = start.setdefault("first_batch", fields)
+            # A field whose rows are all alike, such as a mask, is the same in any batch.
+            pairs = zip(fields, before, strict=False)
+            if fields != before and not any(a == b and len(set(a)) > 1 for a, b in pairs):
+                is_another.append(True)
+        yield batch
+        del batch
 
 
 class Position(NamedTuple):

@@ -1,7 +1,6 @@
 """Evaluates loaders with no effect on the training, and follows a result from one to the next."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from autoaccum.snapshot import RNGState
 from autoaccum.trainer.clock import Interrupts
 from autoaccum.trainer.data import DataIterator
 from autoaccum.trainer.sharding import generators_restored
-from autoaccum.types import SplitWarning, as_list
+from autoaccum.types import as_list
 
 Loaders = Iterable[Any] | Mapping[str, Iterable[Any]]
 
@@ -24,6 +23,10 @@ CLASHING = "losses/"  # Goes before a named loss whose name a metric has too.
 
 _FALLING = {"loss", "error", "err", "perplexity", "ppl", "mse", "rmse", "mae", "nll", "wer", "cer"}
 _RISING = {"accuracy", "acc", "f1", "precision", "recall", "auc", "auroc", "iou", "miou", "bleu"}
+
+
+class MetricNeedsTensors(ValueError):
+    """Every rank raises it at the same point, so the run can still be saved."""
 
 
 class Evaluator:
@@ -161,16 +164,19 @@ class Metrics:
 def _apply(name: str, function: Any, batches: list[tuple[Any, Any]]) -> Any:
     """A plain function sees all samples at once, so that it need not be a mean."""
     sizes = [len(next(tensors_in(batch[::-1]), [None])) for batch in batches]
-    shapes = {tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch in batches}
-    if len(shapes) == 1 or not isinstance(batches[0][0], Tensor | Mapping):
-        return function(*joined(batches, sizes))
-    warnings.warn(
-        f"The outputs' shapes differ between batches, so metric {name!r} is a mean over batches, "
-        "weighted by their samples. Use a torchmetrics object to make it exact.",
-        SplitWarning,
-        stacklevel=2,
-    )
-    return sum(function(*b) * size for b, size in zip(batches, sizes, strict=True)) / sum(sizes)
+    outputs, targets = joined(batches, sizes)
+    try:
+        return function(outputs, targets)
+    except Exception as error:
+        shapes = {tuple(tensor.shape[1:] for tensor in tensors_in(batch)) for batch in batches}
+        if len(shapes) == 1:
+            raise
+        raise MetricNeedsTensors(
+            f"Metric {name!r} raised {type(error).__name__}: {error}. The batches differ in shape, "
+            "so it was given a list of rows in place of a tensor. Let it take such lists, use a "
+            "torchmetrics object, or give it a row for each token by returning "
+            "`loss, (logits.flatten(0, 1), labels.flatten())` from `compute_loss`."
+        ) from error
 
 
 def _plain(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -31,6 +32,7 @@ class History:
         self._fetched: list[StepReport] = []
         self._on_device: list[StepReport] = []
         self._warns = warns  # Of the first loss that is not finite.
+        self.has_bad_loss = False  # Whether one has been fetched since the Trainer last looked.
 
     @property
     def steps(self) -> list[StepReport]:
@@ -72,13 +74,23 @@ class History:
                 grad_norm=None if report.grad_norm is None else next(copies),
             )
             self._fetched.append(step)
-            if self._warns and not math.isfinite(step.loss):
-                self._warns = False
-                _warn_of_divergence(step, len(self._fetched))
+            if not math.isfinite(step.loss):
+                self.has_bad_loss = True
+                if self._warns:
+                    self._warns = False
+                    _warn_of_divergence(step, len(self._fetched))
 
     def fetch_if_possible(self) -> None:
         with contextlib.suppress(RuntimeError):  # A broken device must not hide the first error.
             self.fetch()
+
+    def diverged_at(self) -> int:
+        """The step from which no loss or gradient norm has been finite, or else the latest."""
+        bad = itertools.takewhile(
+            lambda step: not (math.isfinite(step.loss) and math.isfinite(step.grad_norm or 0)),
+            reversed(self.steps),
+        )
+        return len(self.steps) + 1 - max(len(list(bad)), 1)
 
     def mean_loss(self, latest: int) -> float:
         steps = self.steps[-latest:]

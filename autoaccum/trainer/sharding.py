@@ -4,14 +4,13 @@ import atexit
 import contextlib
 import copy
 import functools
-import hashlib
 import itertools
 import logging
 import operator
 import os
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,14 +18,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from autoaccum.batch.containers import map_leaves
 from autoaccum.batch.split import BatchReader, cut_rows
 from autoaccum.distributed import is_parallel, spread
+from autoaccum.distributed.samplers import has_distributed_sampler, samplers_of
 from autoaccum.distributed.strategy import Strategy
 from autoaccum.memory.budget import device_of, parameters_of
 from autoaccum.snapshot import RNGState
+from autoaccum.trainer.overlap import (
+    all_equal,
+    fingerprint,
+    require_own_indices,
+    require_own_labels,
+)
 
 logger = logging.getLogger("autoaccum")
 
@@ -98,12 +103,6 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def samplers_of(loader: Any) -> list[Any]:
-    batches = getattr(loader, "batch_sampler", None)
-    found = (getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None))
-    return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
-
-
 def generators_of(loader: Any) -> list[torch.Generator]:
     found = (getattr(owner, "generator", None) for owner in (loader, *samplers_of(loader)))
     return list({id(g): g for g in found if isinstance(g, torch.Generator)}.values())
@@ -155,10 +154,13 @@ class Sharding:
     ) -> None:
         self._loader, self._strategy, self._reader = loader, strategy, reader
         self.rng = SeparateRNG()
-        if share is None and any(isinstance(s, DistributedSampler) for s in samplers_of(loader)):
+        may_overlap = share is False  # The user has said that the ranks have data of their own.
+        if share is None and has_distributed_sampler(loader):
             share = False
         elif share is None and _is_indexed(loader):
             share = self._peek_agrees()
+        if not may_overlap:
+            require_own_indices(loader, strategy, share is not False, _peek)
         self._share = share  # If it is still None, each pass compares the first batches.
         self.indexed_loader = (
             _IndexedLoader(loader, self, strategy.rank) if share and _is_indexed(loader) else None
@@ -178,13 +180,16 @@ class Sharding:
         if self._share is None:
             # A stream may be readable only once, so this is its real first batch.
             first = list(itertools.islice(batches, 1))
-            batches = itertools.chain(first, batches)
-            share = _all_equal(self._strategy.gather(_fingerprint(self._loader, first)))
+            share = all_equal(self._strategy.gather(_fingerprint(self._loader, first)))
             if begun and self.is_active is not None:
                 share = self.is_active
             if not share:
                 with self.rng.in_use():
                     _reseed_for(self._strategy.rank)
+            if not share and self.is_active is None:  # Only in a run's first pass.
+                require_own_indices(self._loader, self._strategy, False, _peek)
+                first = require_own_labels(first, batches, self._strategy)
+            batches = itertools.chain(first, batches)
         self._announce(share)
         return map(self._shard_of, batches) if share else batches
 
@@ -210,13 +215,13 @@ class Sharding:
     def _peek_agrees(self) -> bool:
         """Compares the ranks' first batches, drawn with the same seeds and then put back."""
         first = _peek(self._loader)
-        if _all_equal(self._strategy.gather(first)):
+        if all_equal(self._strategy.gather(first)):
             return True
         # What differs between two tries on one rank is augmentation that we cannot seed.
         steady = [a if a == b else None for a, b in zip(first, _peek(self._loader), strict=False)]
         columns = itertools.zip_longest(*self._strategy.gather(steady), fillvalue="absent")
         comparable = [column for column in columns if None not in column]
-        if not all(map(_all_equal, comparable)):
+        if not all(map(all_equal, comparable)):
             return False
         if len(comparable) == 1:  # Only the length.
             raise ValueError(
@@ -295,25 +300,4 @@ def _peek(loader: Any) -> list[str]:
 
 
 def _fingerprint(loader: Any, batch: Any) -> list[str]:
-    """The loader's length, and then a digest of each value in the batch."""
-    digests, opened = [str(operator.length_hint(loader))], set()
-
-    def digest(leaf: Any) -> None:
-        if isinstance(leaf, Tensor):
-            leaf = leaf.detach().cpu().to_dense().flatten().contiguous().view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
-            map_leaves(digest, leaf.tolist())
-        elif hasattr(leaf, "tobytes"):  # Arrays and images.
-            digests.append(hashlib.sha256(leaf.tobytes()).hexdigest())
-        elif isinstance(leaf, str | bytes | int | float):
-            digests.append(repr(leaf))
-        elif id(leaf) not in opened and not callable(leaf):  # Such as a batch of graphs.
-            opened.add(id(leaf))
-            map_leaves(digest, getattr(leaf, "__dict__", ()))
-
-    map_leaves(digest, batch)
-    return digests
-
-
-def _all_equal(values: Sequence[Any]) -> bool:
-    return all(value == values[0] for value in values)
+    return [str(operator.length_hint(loader)), *fingerprint(batch)]

@@ -26,7 +26,7 @@ from autoaccum.memory.oom import recognise
 from autoaccum.memory.tracker import local_part
 from autoaccum.types import is_count
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _KEYS = {  # Of every version so far.
     *("shards", "model", "outside_model", "optimizers", "kinds", "schedulers", "scaler"),

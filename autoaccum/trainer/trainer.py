@@ -22,7 +22,7 @@ from autoaccum.trainer.callbacks import Callback, EarlyStopping, Progress, as_ca
 from autoaccum.trainer.checkpoints import Checkpoints, Saver
 from autoaccum.trainer.clock import Clock, Duration, Interrupts, Interval, was_interrupted
 from autoaccum.trainer.data import DataIterator
-from autoaccum.trainer.evaluation import Evaluator, Loaders
+from autoaccum.trainer.evaluation import Evaluator, Loaders, MetricNeedsTensors
 from autoaccum.trainer.history import History
 from autoaccum.trainer.sharding import choose_device, place
 from autoaccum.trainer.storage import storable
@@ -43,7 +43,7 @@ class Trainer:
         precision: "fp32", "bf16" or "fp16".
         batches_per_step: How many loader batches make one optimizer step, or "all".
         scheduler_interval: Whether schedulers advance per "step" or per "epoch". By default per
-            step, with a warning for one that seems to count epochs.
+            step, and one whose settings seem to count epochs is refused.
         eval_interval: A duration such as "1ep", "0.1ep" or "200ba".
         metrics: Names for torchmetrics objects, or for functions of (outputs, targets).
         callbacks: `Callback` objects, or functions of each finished step's StepReport.
@@ -111,7 +111,7 @@ class Trainer:
         self._saver = None
         if checkpoints is not None:
             self._saver = Saver(checkpoints, strategy, data.epoch_steps)
-            data.loader_state.switch_on()
+            data.keep_place()
         self._require_rereading(duration, eval_every)
         is_torchs = criterion is None or getattr(criterion, "__module__", "").startswith("torch.nn")
         self._resolve_watches(may_be_named=compute_loss is not None or not is_torchs)
@@ -161,7 +161,7 @@ class Trainer:
             cleanup.callback(setattr, strategy, "notices", None)
             cleanup.callback(lambda: self._accumulator.budget.memory.restore_settings())
             cleanup.callback(self.history.fetch_if_possible)
-            self._start_listeners(cleanup)
+            self._start_listeners(cleanup, saved)
             try:
                 with strategy.sharing_errors():
                     self._train()
@@ -169,6 +169,7 @@ class Trainer:
                 if not was_interrupted(error):
                     raise
                 self._data.roll_back(self.epoch, self._clock.epoch_step)
+            self._require_finite()
             self._save()
             # Ranks that came with one seed leave with one, for the rest of the user's script.
             if len(rng_states) > 1 and len(set(rng_states)) == 1:
@@ -244,7 +245,7 @@ class Trainer:
         if self.rank >= (len(saved["ranks"]) if saved else 1):
             torch.manual_seed(int(torch.randint(2**62, ())) + self.rank)
 
-    def _start_listeners(self, cleanup: contextlib.ExitStack) -> None:
+    def _start_listeners(self, cleanup: contextlib.ExitStack, saved: dict[str, Any] | None) -> None:
         rng = RNGState(self._accumulator.budget.devices)
         if not self.model.training:  # Otherwise layers that the user has frozen stay frozen.
             cleanup.enter_context(eval_mode(self.model))  # Puts each layer's mode back at the end.
@@ -252,6 +253,8 @@ class Trainer:
         for listener in self._listeners:
             listener.on_fit_start(self)
             cleanup.callback(listener.on_fit_end, self)
+        if saved:  # Only now, since an `on_fit_start` may freeze what a later step has unfrozen.
+            saving.load_flags(self.model, self._update, saved)
         if self.step:  # In an unbroken run, `on_fit_start` would draw no random numbers here.
             rng.restore()
         if self._saver:  # Raises now, not after an epoch, if some state cannot be saved.
@@ -305,9 +308,24 @@ class Trainer:
         self.history.add(report)
         for listener in self._step_listeners:
             listener.on_step(self, report)
+        if self.history.has_bad_loss:
+            self._require_finite()
         if self._unconfirmed:
             self._confirm_watches(report)
         return True
+
+    def _require_finite(self) -> None:
+        """It waits for the device, so it runs only where the host does anyway. A loss that is not
+        finite may do no harm, as in a step that a GradScaler skips, so the weights decide."""
+        self.history.fetch()
+        self.history.has_bad_loss = False
+        if name := self._update.ruined():
+            kept = " Earlier checkpoints are kept." * bool(self._saver)
+            raise FloatingPointError(
+                f"Training diverged at step {self.history.diverged_at()}, and `{name}` is NaN or "
+                f"infinite.{kept} Check the data of that step and the one before, lower the "
+                "learning rate, or pass `clip_grad_norm=`."
+            )
 
     def _end_epoch(self) -> None:
         clock = self._clock
@@ -334,7 +352,12 @@ class Trainer:
         if not self._evaluator.data:
             return {}
         self._update.zero_grad()  # So that the evaluation can use the gradients' memory.
-        return self._evaluator.evaluate(interrupts=self._interrupts)
+        self._require_finite()  # An accuracy is finite whatever the weights, and may be the best.
+        try:
+            return self._evaluator.evaluate(interrupts=self._interrupts)
+        except MetricNeedsTensors:
+            self._save()
+            raise
 
     def _evaluate_once(self) -> dict[str, Any]:
         return {} if self.step in self.history.evaluations else self._evaluate()
@@ -371,6 +394,7 @@ class Trainer:
 
     def _save(self) -> None:
         if self._saver and self._position() != self._saved_at:
+            self._require_finite()
             self._saver.save(self._state_dict, self.step)
             self._saved_at = self._position()
 

@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 from torch.optim import lr_scheduler as lr
 
 from autoaccum.distributed.strategy import Strategy
+from autoaccum.loss.means import read_at_once
 from autoaccum.memory.budget import Budget, missing_state_bytes, parameters_of, step_temporary_bytes
 from autoaccum.memory.oom import recognise, release_frames
-from autoaccum.memory.tracker import bytes_of, uncounted
+from autoaccum.memory.tracker import bytes_of, local_part, uncounted
 from autoaccum.trainer.callbacks import Callback
 from autoaccum.trainer.clock import Clock
 from autoaccum.types import StepReport, as_python, format_size
@@ -58,6 +59,7 @@ class Update:
         self.rate: Tensor | float | None = None  # The learning rate that the latest step used.
         self.half_done = False  # True while some parameters may be updated and others not.
         self._memory_checked = False
+        self._never_finite = set(self._not_finite())  # Such as a mask of -inf.
 
     def begin(self, resuming: bool) -> None:
         if self.half_done and not resuming:
@@ -107,6 +109,30 @@ class Update:
             for scheduler in self._per_step:
                 scheduler.step()
         return norm
+
+    def ruined(self) -> str | None:
+        """The name of a weight or buffer that has turned NaN. The host waits for the device."""
+        return next((name for name in self._not_finite() if name not in self._never_finite), None)
+
+    def _not_finite(self) -> list[str]:
+        """A buffer may turn infinite, as a mask that is built on first use does, but not NaN."""
+        names = {id(p): name for name, p in self._model.named_parameters()}
+        weights = {
+            names.get(id(p), f"parameter {index} of the optimizers"): p
+            for index, p in enumerate(self.parameters())
+        }
+        extremes = {}
+        with uncounted():  # Unlike `isfinite`, `aminmax` needs no memory beside its input.
+            for name, tensor in (weights | dict(self._model.named_buffers())).items():
+                if _holds_floats(tensor) and (own := local_part(tensor.detach())).numel():
+                    own = torch.view_as_real(own) if own.is_complex() else own
+                    extremes[name] = torch.stack(torch.aminmax(own))
+            pairs = read_at_once(list(extremes.values())).view(-1, 2).tolist() if extremes else []
+        return [
+            name
+            for name, (least, most) in zip(extremes, pairs, strict=True)
+            if math.isnan(most) or (name in weights and math.inf in (-least, most))
+        ]
 
     def step_plateaus(self, results: Mapping[str, Any]) -> None:
         """A plateau scheduler watches the first loss, or with `mode="max"` the first metric."""
@@ -193,6 +219,15 @@ class Update:
         return [p for optimizer in self.optimizers for p in parameters_of(optimizer)]
 
 
+def _holds_floats(tensor: Tensor) -> bool:
+    """Lazy and meta tensors have no values yet, and quantised ones none that torch can reduce."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout is not torch.strided:
+        return False
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    is_plain = tensor.requires_grad or type(tensor) in (Tensor, nn.Parameter)
+    return is_float and is_plain and tensor.element_size() > 1
+
+
 def _stored_values(gradient: Tensor) -> Tensor:
     """torch has no norm of a sparse tensor."""
     if gradient.layout is torch.strided:
@@ -247,9 +282,10 @@ def _require_schedulers(schedulers: list[Any], optimizers: list[Optimizer]) -> N
 def check_schedulers(
     schedulers: list[Any], clock: Clock, epoch_steps: int | None
 ) -> list[Callback]:
-    """Warns of a scheduler that was written for epochs but advances at each step.
+    """Refuses a scheduler that was written for epochs but advances at each step.
 
-    torch's own are judged now, by their settings. Others get a callback that watches their rates.
+    torch's own are judged now, by their settings. Others get a callback that watches their rates
+    and warns, since a rate that falls early may be meant.
     """
     if epoch_steps == 1:
         return []
@@ -257,18 +293,17 @@ def check_schedulers(
     lowered = [s.optimizer for s in schedulers if isinstance(s, lr.ReduceLROnPlateau)]
     for scheduler in schedulers:
         if symptom := _symptom(scheduler, clock, epoch_steps):
-            _warn(scheduler, symptom, stacklevel=4)
-        elif hasattr(scheduler, "optimizer") and scheduler.optimizer not in lowered:
+            raise ValueError(_counts_epochs(scheduler, symptom))
+        if hasattr(scheduler, "optimizer") and scheduler.optimizer not in lowered:
             alarms.append(_VanishedRateAlarm(scheduler))
     return alarms
 
 
-def _warn(scheduler: Any, symptom: str, stacklevel: int) -> None:
-    warnings.warn(
+def _counts_epochs(scheduler: Any, symptom: str) -> str:
+    return (
         f"{type(scheduler).__name__} advances at every step, so {symptom}. Pass "
         '`scheduler_interval="epoch"` if it counts epochs, or `scheduler_interval="step"` to keep '
-        "this.",
-        stacklevel=stacklevel,
+        "this."
     )
 
 
@@ -328,7 +363,7 @@ class _VanishedRateAlarm(Callback):
                 f"the learning rate has fallen from {self._highest:.2g} to {rate:.2g} by step "
                 f"{trainer.step}"
             )
-            _warn(self._scheduler, symptom, stacklevel=2)
+            warnings.warn(_counts_epochs(self._scheduler, symptom), stacklevel=1)
 
     def _rate(self) -> float:
         rates = (group.get("lr") for group in self._scheduler.optimizer.param_groups)

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from autoaccum import Checkpoints, Trainer
+from autoaccum.memory.tracker import local_part
 from autoaccum.trainer.checkpoints import locked
 from tests.distributed.processes import on_ranks, run_ranks
 from tests.distributed.support import (
@@ -151,7 +152,7 @@ def test_a_full_disk_on_one_rank_loses_no_checkpoint(rank, size, tmp_path):
     assert relative_error(train(rank, size, tmp_path, "fsdp", steps=3), unbroken(1)) <= 1e-9
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_sharded_checkpoint_still_resumes(tmp_path, version):
     """Two ranks wrote it, with `train(kind="fsdp", steps=2)`."""
     shutil.copytree(Path(__file__).parent / f"sharded-format-{version}", tmp_path / "run")
@@ -159,6 +160,19 @@ def test_a_stored_sharded_checkpoint_still_resumes(tmp_path, version):
     resumed = train(0, 1, tmp_path / "run", "plain", steps=3, callbacks=steps.append)
     assert len(steps) == 1
     assert relative_error(resumed, unbroken(1)) <= 1e-9
+
+
+@kinds
+@on_ranks(2)
+def test_a_nan_in_one_ranks_weights_stops_all_and_is_not_saved(rank, size, kind, tmp_path):
+    def spoil(report):
+        if rank == 1 and trainer.step == 4:
+            local_part(trainer.model.head.weight.detach()).fill_(torch.nan)
+
+    trainer = trainer_for(tmp_path, kind, 8, callbacks=spoil)
+    with pytest.raises((FloatingPointError, RuntimeError), match="diverged at step 4"):
+        trainer.fit()
+    assert [path.name for path in tmp_path.glob("*.pt")] == ["step-00000002.pt"]
 
 
 @on_ranks(2)

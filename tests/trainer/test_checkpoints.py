@@ -267,7 +267,7 @@ def test_a_renamed_callback_gets_its_state_and_an_unrelated_one_does_not(tmp_pat
     assert (unrelated.state, renamed.state) == ({"seen": 2}, {"count": 4})
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_early_stopping_gets_its_state_from_a_stored_checkpoint(tmp_path, version):
     shutil.copytree(Path(__file__).parent / "fixtures" / f"format-{version}", tmp_path / "run")
     trainer = format_fixture.trainer(tmp_path / "run", mlp(), "2ba", stopping := EarlyStopping())
@@ -275,7 +275,7 @@ def test_early_stopping_gets_its_state_from_a_stored_checkpoint(tmp_path, versio
     assert stopping.state_dict() == {"best": results["loss"], "misses": 0}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_checkpoint_keeps_loading_and_resuming(tmp_path, version):
     shutil.copytree(Path(__file__).parent / "fixtures" / f"format-{version}", tmp_path / "run")
     model, data = format_fixture.model_and_batches()

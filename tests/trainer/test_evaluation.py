@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from autoaccum import Checkpoints, EarlyStopping, SplitWarning
+from autoaccum import Checkpoints, EarlyStopping
 from tests.support import Toy, cap, classification, cross_entropy, mlp, numbers, toy_loss, weights
 from tests.trainer.runs import Stream, batches_of, joined, trainer_of
 
@@ -92,12 +92,25 @@ def test_a_metric_that_knows_its_direction_is_believed():
     assert len(trainer_of(mlp(), data, max_duration=5, **options).fit().steps) == 2
 
 
-def test_a_function_of_outputs_that_cannot_be_joined_is_averaged_with_a_warning():
-    data = [torch.ones(1, 2), torch.ones(3, 5)]
-    metrics = {"width": lambda outputs, targets: outputs.shape[1]}
-    trainer = trainer_of(Toy(), data, compute_loss=toy_loss, metrics=metrics)
-    with pytest.warns(SplitWarning, match="mean over batches"):
-        assert trainer.evaluate(data)["width"] == 17 / 4
+def test_a_function_over_batches_of_different_widths_is_exact_or_refused(tmp_path):
+    def build(metric, **options):
+        options |= {"compute_loss": toy_loss, "metrics": {"mean": metric}, "eval_dataloader": data}
+        return trainer_of(Toy(), data, **options)
+
+    def flat(model, x):
+        return toy_loss(model, x), (model(x).flatten(), x.flatten())
+
+    data, checkpoints = [torch.ones(1, 2), torch.full((3, 5), 2.0)], Checkpoints(tmp_path)
+    assert build(lambda rows, _: torch.cat(rows).mean()).evaluate()["mean"] == pytest.approx(
+        32 / 17
+    )
+    trainer = trainer_of(Toy(), data, compute_loss=flat, metrics={"mean": lambda x, _: x.mean()})
+    assert trainer.evaluate(data)["mean"] == pytest.approx(32 / 17)
+    with pytest.raises(ValueError, match=r"'mean'.*differ in shape.*torchmetrics"):
+        build(lambda x, _: x.mean(), checkpoints=checkpoints).fit()
+    reports = []
+    cured = build(lambda rows, _: len(rows), checkpoints=checkpoints, callbacks=reports.append)
+    assert (cured.fit(resume=True).evaluations[2]["mean"], reports) == (4, [])
 
 
 def test_each_layers_mode_is_put_back_even_after_an_error():

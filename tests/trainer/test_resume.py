@@ -255,3 +255,71 @@ def test_a_folder_can_be_moved(tmp_path):
     reports = []
     noisy_run(checkpoints=Checkpoints(tmp_path / "ünï [b] *"), callbacks=reports.append).fit(True)
     assert len(reports) == 3
+
+
+class Unfreezer(Callback):
+    """Starts with a frozen first layer and without dropout, and changes both after step 2."""
+
+    def __init__(self, adds_group):
+        self.adds_group = adds_group
+
+    def on_fit_start(self, trainer):
+        trainer.model[0].requires_grad_(False)
+        trainer.model[1].eval()
+
+    def on_step(self, trainer, report):
+        if trainer.step == 2:
+            trainer.model[0].requires_grad_(True)
+            trainer.model[1].train()
+            trainer.model[-1].bias.requires_grad_(False)
+            if self.adds_group:
+                layer = [*trainer.model[0].parameters()]
+                trainer.optimizers[0].add_param_group({"params": layer, "lr": 0.2})
+
+
+@pytest.mark.parametrize("adds_group", [False, True])
+def test_frozen_weights_modes_and_added_groups_resume(tmp_path, adds_group):
+    def optimizer(parameters, lr):
+        return torch.optim.AdamW([*parameters][2 if adds_group else 0 :], lr)
+
+    def build(callbacks, **more):
+        return noisy_run(None, optimizer, callbacks=[*callbacks, Unfreezer(adds_group)], **more)
+
+    assert_resumes_from_every_step(tmp_path, build, (1, 2, 4))
+
+
+def test_a_buffer_that_is_not_persistent_resumes(tmp_path):
+    def loss(model, batch):
+        model.calls += model.training
+        return cross_entropy(model, batch) / model.calls.item()
+
+    def build(**more):
+        trainer = noisy_run(compute_loss=loss, **more)
+        trainer.model.register_buffer("calls", torch.zeros(()), persistent=False)
+        return trainer
+
+    assert_resumes_from_every_step(tmp_path, build, (2,))
+
+
+def test_a_stream_that_goes_on_by_itself_loses_no_batch(tmp_path, caplog):
+    model, data = mlp(), batches_of(*[4] * 7)
+    expected, queue = plain_loop(model, data)[0], iter(data)
+    for duration in ("2ba", "4ba", "7ba"):
+        options = {"max_duration": duration, "checkpoints": Checkpoints(tmp_path)}
+        trainer_of(model, Stream(queue), **options).fit(resume=True)
+    assert torch.equal(weights(model), weights(expected))
+    assert "skips none" in caplog.text
+
+
+def test_a_stream_that_augments_in_its_own_way_goes_on_at_the_same_sample(tmp_path):
+    data, seen = batches_of(*[8] * 4), []
+    for steps in (2, 4):
+        trainer_of(
+            mlp(),
+            ((x + steps, y) for x, y in data),
+            max_duration=f"{steps}ba",
+            compute_loss=lambda model, batch: (cross_entropy(model, batch), batch[1]),
+            callbacks=lambda report: seen.append(report.outputs.tolist()),
+            checkpoints=Checkpoints(tmp_path),
+        ).fit(resume=True)
+    assert seen == [y.tolist() for _, y in data]

@@ -1,4 +1,4 @@
-"""A scheduler written for epochs warns under the default interval, and one for steps does not."""
+"""A scheduler written for epochs is refused under the default interval, and one for steps runs."""
 
 import math
 import warnings
@@ -30,7 +30,6 @@ FOR_EPOCHS = {
     "linear": lambda o: lr.LinearLR(o, 1, 0.1, EPOCHS),
     "polynomial": lambda o: lr.PolynomialLR(o, EPOCHS),
     "sequence": lambda o: warmed(o, 1, EPOCHS),
-    "function": lambda o: lr.LambdaLR(o, lambda epoch: 0.7**epoch),
 }
 FOR_STEPS = {
     "step": lambda o: lr.StepLR(o, 15, 0.1),
@@ -58,11 +57,25 @@ def run(scheduler, loader=list, steps=STEPS // EPOCHS, **options):
     ], model.w.item()
 
 
+def assert_refused(*args, **options):
+    with pytest.raises(ValueError, match="scheduler_interval"):
+        run(*args, callbacks=lambda report: pytest.fail("It took a step."), **options)
+
+
 @pytest.mark.parametrize("name", FOR_EPOCHS)
-def test_one_for_epochs_takes_the_same_steps_and_warns_once(name):
-    messages, weight = run(FOR_EPOCHS[name])
+def test_one_for_epochs_is_refused_until_its_interval_is_given(name):
+    assert_refused(FOR_EPOCHS[name])
+    by_step, by_epoch = (run(FOR_EPOCHS[name], scheduler_interval=i) for i in ("step", "epoch"))
+    assert by_step[0] == by_epoch[0] == [] and by_step[1] != by_epoch[1]
+
+
+def test_a_function_for_epochs_takes_the_same_steps_and_warns_once():
+    def scheduler(optimizer):
+        return lr.LambdaLR(optimizer, lambda epoch: 0.7**epoch)
+
+    messages, weight = run(scheduler)
     assert len(messages) == 1
-    assert run(FOR_EPOCHS[name], scheduler_interval="step") == ([], weight)
+    assert run(scheduler, scheduler_interval="step") == ([], weight)
 
 
 @pytest.mark.parametrize("name", FOR_STEPS)
@@ -70,11 +83,11 @@ def test_one_for_steps_does_not_warn(name):
     assert run(FOR_STEPS[name])[0] == []
 
 
-@pytest.mark.parametrize("name", ["step", "cosine"])
-def test_the_loader_needs_no_length_and_a_step_may_be_an_epoch(name):
-    assert len(run(FOR_EPOCHS[name], Stream)[0]) == 1
-    assert run(FOR_EPOCHS[name], steps=1)[0] == []
+def test_the_loader_needs_no_length_and_a_step_may_be_an_epoch():
+    assert_refused(FOR_EPOCHS["cosine"], Stream)
+    assert len(run(FOR_EPOCHS["step"], Stream)[0]) == 1  # Only the run shows how many steps it has.
+    assert run(FOR_EPOCHS["step"], steps=1)[0] == run(FOR_EPOCHS["cosine"], steps=1)[0] == []
 
 
-def test_a_short_run_warns_too():
-    assert len(run(FOR_EPOCHS["step"], steps=8, max_duration=2)[0]) == 1
+def test_a_short_run_is_refused_too():
+    assert_refused(FOR_EPOCHS["step"], steps=8, max_duration=2)

@@ -202,7 +202,8 @@ def test_a_loss_that_turns_nan_gets_one_warning_and_valid_json(
 
     data = [torch.tensor([number]).double() for number in (1, 1, value, 1)]
     logger = JsonLinesLogger(tmp_path / "log")
-    trainer_of(Toy(), data, device=device, compute_loss=loss, callbacks=logger).fit()
+    with pytest.raises(FloatingPointError, match="at step 3,"):
+        trainer_of(Toy(), data, device=device, compute_loss=loss, callbacks=logger).fit()
     (message,) = caplog.messages
     assert f"turned {word} at step 3 (in 'part')" in message
     line = logged_steps(tmp_path / "log")[2]
@@ -213,7 +214,7 @@ def test_a_loss_that_turns_nan_gets_one_warning_and_valid_json(
 def test_a_nan_is_named_in_a_resumed_run_that_crashes(tmp_path, caplog, device):
     options = {"device": device, "compute_loss": toy_loss, "checkpoints": Checkpoints(tmp_path)}
     trainer_of(Toy(), [numbers(1, 2)] * 2, **options).fit()
-    options |= {"max_duration": 2, "callbacks": AtStep(4, lambda: 1 / 0)}
+    options |= {"max_duration": 2, "callbacks": AtStep(3, lambda: 1 / 0)}
     with pytest.raises(ZeroDivisionError):
         trainer_of(Toy(), [numbers(1, 2) * math.nan] * 2, **options).fit(resume=True)
     assert ["NaN at step 3." in message for message in caplog.messages] == [True]
