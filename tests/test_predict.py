@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from autoaccum import Accumulator, Auto
-from tests.support import cap, cpu_only, each_device, mlp, on_device
+from tests.support import cap, cpu_only, each_device, mlp, not_emulated, on_device
 
 device = each_device()
 
@@ -26,6 +26,7 @@ def in_parts_of(size, model, **options):
     return Accumulator(model, grad_accum=Auto(max_microbatch_size=size), **options)
 
 
+@not_emulated
 @pytest.mark.parametrize("size", [1, 3, 4])
 @pytest.mark.parametrize("name", OF_A_GRU)
 def test_a_time_first_gru_is_refused_and_the_cure_is_exact(name, size):
