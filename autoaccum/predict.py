@@ -48,7 +48,8 @@ class Predict:
                 attempt.outputs.add(output, micro_batch.samples)
                 if not self._is_checked:
                     shapes.append((micro_batch.samples, shapes_in(output, micro_batch.samples)))
-        if not self._is_checked and attempt.strategy.any(len(shapes) > 1):
+        has_joined_arrays = len(shapes) > 1 and bool(shapes[0][1])
+        if not self._is_checked and attempt.strategy.any(has_joined_arrays):
             self._check(attempt, shapes)
             self._is_checked = True
         return Result()
