@@ -108,7 +108,9 @@ class Gauge:
             return self._memory.peak
         end = self._memory.usage().peak or 0
         is_record = end > start.peak
-        if highest := end if is_record and is_first_attempt else self._highest:
+        # cuDNN's search for kernels tries workspaces as large as the card, once for each shape.
+        is_typical = is_first_attempt and not torch.backends.cudnn.benchmark
+        if highest := end if is_record and is_typical else self._highest:
             self._rise_per_load[_class_of(load), kind] = (highest - start.allocated) / load
         rise = self.expected_rise(load, kind) or guess()
         return end if is_record or not rise else min(end, round(start.allocated + rise))

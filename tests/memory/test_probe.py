@@ -184,3 +184,23 @@ def test_a_batch_that_just_fits_runs_whole_again_after_a_shortage(visible, steps
             model.zero_grad()
             report = accumulator.backward(batch)
     assert report.grad_accum == 1
+
+
+def test_the_workspaces_that_cudnn_tries_once_are_not_taken_for_every_steps_peak(monkeypatch):
+    def loss(model, batch):
+        if len(batch[0]) not in searched and len(batch[0]) > 3:
+            searched.add(len(batch[0]))
+            torch.empty(60 * 2**20, dtype=torch.uint8)
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    model, batch, searched, reports = mlp(hidden=256), classification(200), set(), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    accumulator = Accumulator(model, loss, optimizers=optimizer)
+    with memory_limit("64MiB", model):
+        for _ in range(3):
+            optimizer.zero_grad()
+            reports.append(accumulator.backward(batch))
+            optimizer.step()
+    assert [report.peak_memory // 2**23 for report in reports] == [7, 0, 0]
+    assert [report.grad_accum for report in reports] == [1, 1, 1]
