@@ -39,6 +39,9 @@ class Facts(NamedTuple):
     counts: Mapping[Hashable, Mapping[str, str]] = {}  # Of unreadable outputs, by outline.
     sample_sizes: tuple[float, float] = (math.inf, 0.0)  # The range, where samples differ in shape.
     trimmed_widths: Mapping[int, list[int] | None] = {}  # By kind of padding. None if unproven.
+    # What rows are grouped by, for each kind of padding.
+    overheads: Mapping[int, float] = {}  # Of a micro-batch, in tokens.
+    widest: Mapping[int, list[int]] = {}  # The greatest widths that have run.
     # What rules out a faster way.
     untrimmable: frozenset[int] = frozenset()  # Kinds of padding.
     compilations: int = 0  # That trimmed widths have caused.

@@ -26,6 +26,7 @@ CLOSED = {
     "`gradient_accumulation_steps` at 1",
 }
 
+_NOTICEABLE = 1.0  # Seconds.
 _INEXACT = "This loss cannot be split exactly"
 _ONE_MORE = "which costs one more forward pass"
 _BATCHNORM = (
@@ -41,7 +42,7 @@ _LAYOUT = (
 
 
 class Messages:
-    """Each is given once. `where` names the rank, and a quiet one logs no split."""
+    """Most are given once. `where` names the rank, and a quiet one logs no split."""
 
     def __init__(self, how_to_declare: str, where: str, is_quiet: bool = False) -> None:
         self._how_to_declare, self._where, self._is_quiet = how_to_declare, where, is_quiet
@@ -68,6 +69,15 @@ class Messages:
                 "The loss now runs once on the whole batch, and only its module calls are split, "
                 "because %s. That keeps their inputs and outputs on the device.",
                 facts.whole_batch,
+            )
+
+    def explain_delay(self, before: float, attempt: float) -> None:
+        """Given the seconds before the attempt that succeeded, and those of that attempt."""
+        if before > max(attempt, _NOTICEABLE) and not self._is_quiet:
+            logger.warning(
+                "Probes, checks and retries took %.1f s%s, before a batch that took %.1f s. They "
+                "are rare after the first steps.",
+                *(before, self._where, attempt),
             )
 
     def warn(self, plan: Plan, facts: Facts, model: TrackedModel, whole: Any) -> None:
@@ -117,12 +127,11 @@ def _why_split(planner: Planner, cut: Cut, ran_out: bool) -> str:
         return "larger ones ran out of memory"
     if required_parts(setting, batch.units, batch.group) >= len(cut.rows):
         return f"max_microbatch_size is {setting.max_microbatch_size}"
-    if cut.padding and not planner.is_short_of_memory:
-        return "rows of like length need less padding"
-    needed = planner.probed_bytes(batch, 1)
+    needed, padding = planner.probed_bytes(batch, 1), "rows of like length need less padding"
     if needed and free and needed > free * (1 - setting.headroom) > 0:
-        return f"it would take about {format_size(needed)} whole, and {format_size(free)} is free"
-    return "memory is short"
+        sizes = f"it would take about {format_size(needed)} whole, and {format_size(free)} is free"
+        return f"{padding}, and because {sizes}" if cut.padding else sizes
+    return padding if cut.padding else "memory is short"
 
 
 def _extra_pass(mode: Mode, facts: Facts) -> str | None:

@@ -12,12 +12,14 @@ from torch import nn
 from autoaccum import _torch
 from autoaccum.attempt import Backward, Mode, Pass, Plan
 from autoaccum.batch.split import Batch
+from autoaccum.batch.text import Padding, Trim
 from autoaccum.distributed.strategy import Failure, Strategy
 from autoaccum.facts import Facts
 from autoaccum.layers.checkpointing import repeated_blocks
 from autoaccum.layers.head import head_of
 from autoaccum.layers.savings import NESTED_OFFLOAD, Saving
 from autoaccum.loss.labels import labels_in
+from autoaccum.memory.overhead import count_overhead
 from autoaccum.memory.planner import Planner, Split, doubled, load_of, parts_within
 from autoaccum.memory.probe import Cost, measure, units_within
 from autoaccum.memory.tracker import bytes_of
@@ -126,6 +128,25 @@ class Search:
             logger.debug("The probe failed: %s", str(error))
         self._planner.budget.memory.free()
         return None
+
+    def overhead(self, batch: Batch, padding: Padding) -> float:
+        """Of a micro-batch, in tokens. If it cannot be counted, it is taken to be a row's."""
+        model, backward = self._model, self._backward
+
+        def run(rows: list[int], trim: Trim) -> None:
+            self._work.probe(model.copy_of(batch, rows, trim), self.facts)
+
+        gradient_bytes = bytes_of(model.trained_weights()) if backward else 0
+        self._start.buffers.watch_frozen()
+        try:
+            if backward:
+                backward.begin_probe()
+            with _torch.uncompiled():
+                return count_overhead(run, self._drop, padding, gradient_bytes, model.device)
+        except Exception as error:
+            logger.debug("The count of a micro-batch's work failed: %s", str(error))
+        self._planner.budget.memory.free()
+        return float(sum(group.width for group in padding.groups))
 
     # Savings, for a batch that cannot be cut any finer.
 

@@ -1,4 +1,5 @@
-"""The format of `Accumulator.state_dict()`: for each kind of work, the learned split and the mode.
+"""The format of `Accumulator.state_dict()`: for each kind of work, the learned split, the mode, and
+what padded rows are grouped by.
 
 Every stored name is spelled out here, so that the classes can change without it.
 """
@@ -12,7 +13,7 @@ from autoaccum.memory.planner import LearnedSplit
 from autoaccum.memory.probe import units_within
 from autoaccum.step import Task
 
-VERSION = 3
+VERSION = 4
 
 State = dict[str, Any]
 
@@ -29,6 +30,9 @@ def load(state: State, tasks: dict[str, Task]) -> None:
         state = _from_version_1(state)
     if state.get("version") == 2:
         state = _from_version_2(state)
+    if state.get("version") == 3:  # It had nothing on grouping, which is then found anew.
+        nothing: State = {"grouping": {"overheads": {}, "widest": {}}}
+        state = {"version": 4} | {name: state[name] | nothing for name in _TASKS}
     if state.get("version") != VERSION:
         raise ValueError("This is not an Accumulator's state, or a newer release wrote it.")
     for name, task in tasks.items():
@@ -49,6 +53,7 @@ def _saved(task: Task) -> State:
             "savings": dict(split.savings),
         },
         "mode": _mode(facts.whole_batch, facts.sums_first),
+        "grouping": {"overheads": dict(facts.overheads), "widest": dict(facts.widest)},
     }
 
 
@@ -73,7 +78,12 @@ def _load(state: State, task: Task) -> None:
         )
     is_whole = mode == _WHOLE_BATCH and task.objective and not task.objective.reduction
     reason = "it did so when its state was saved" if is_whole else None
-    task.facts = Facts(whole_batch=reason, sums_first=mode == _SUMS_FIRST)
+    task.facts = Facts(
+        whole_batch=reason,
+        sums_first=mode == _SUMS_FIRST,
+        overheads=dict(state["grouping"]["overheads"]),
+        widest=dict(state["grouping"]["widest"]),
+    )
 
 
 def _from_version_2(state: State) -> State:

@@ -1,6 +1,7 @@
 """One call of the Accumulator, and the retry loop behind training, evaluation and prediction."""
 
 import math
+import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -127,7 +128,7 @@ class Step:
         """Chooses a split, tries it, and after an OOM or a lesson rolls back and tries again."""
         strategy, planner = self._strategy, self._planner
         with planner.budget.limited():
-            search = self.begin(work, own)
+            began, search = time.perf_counter(), self.begin(work, own)
             given = strategy.borrow(own, self.read) if strategy.is_sharded else own
             self._request: Unchecked | None = None
             while (
@@ -138,12 +139,13 @@ class Step:
                     search.begin(batches, self.facts)
                 plan = self._plan(work, search, len(given))
                 attempt = partial(self._attempt, work, plan, search)
-                outcome = strategy.attempt(attempt, planner.may_retry)
+                tried, outcome = time.perf_counter(), strategy.attempt(attempt, planner.may_retry)
                 if not isinstance(outcome, Lesson):
                     break
                 self._drop(outcome)
                 self._learn(outcome, plan, search)
             self._keep(plan, search)
+        self._task.messages.explain_delay(tried - began, time.perf_counter() - tried)
         return outcome
 
     def close(self, work: Any) -> Result:
@@ -230,12 +232,8 @@ class Step:
             return Cut(batch, split, ())
         may_trim = planner.trims and work.outputs_of and not self.facts.whole_batch
         has_names = not batch.is_flat or type(batch.data) is dict  # A mask is known by its name.
-        if may_trim and has_names and (padding := self._padding_to_trim(batch)):
-            assert isinstance(planner.setting, Auto)
-            most_rows = planner.setting.max_microbatch_size
-            groups = group_by_length(batch, padding, split, most_rows, self._model.device)
-            if groups:
-                return Cut(batch, groups.split, groups.rows, padding)
+        if may_trim and has_names and (cut := self._grouped(search, batch, split)):
+            return cut
         rows = batch.cut(1 if batch.refusal else split.parts)
         prefetch = (
             self._is_first_attempt  # After a failure, no memory is risked on it.
@@ -246,6 +244,22 @@ class Step:
             )
         )
         return Cut(batch, split, rows, None, prefetch)
+
+    def _grouped(self, search: Search, batch: Batch, split: Split) -> Cut | None:
+        if (padding := self._padding_to_trim(batch)) is None:
+            return None
+        kind, setting = self._kind_of(padding), self._planner.setting
+        assert isinstance(setting, Auto)
+        if kind in self.facts.widest and split.parts < batch.samples:  # Or there is no room.
+            padding = padding.up_to(self.facts.widest[kind])
+        group = partial(group_by_length, batch, padding, split, setting.max_microbatch_size)
+        if kind not in self.facts.overheads:
+            if not group(overhead=0.0):  # There is too little padding to be worth a count.
+                return None
+            counted = Learned({"overheads": {kind: search.overhead(batch, padding)}})
+            self.facts = counted.applied_to(self.facts)
+        groups = group(overhead=self.facts.overheads[kind])
+        return groups and Cut(batch, groups.split, groups.rows, padding)
 
     def _padding_to_trim(self, batch: Batch) -> Padding | None:
         if batch not in self._paddings:
@@ -382,7 +396,8 @@ class Step:
         check = partial(Check, objective, facts, self._reader, self._strategy.lockstep, self._start)
         if request:
             self._request = None
-            lesson = check().loss(request, is_last_resort=facts.whole_batch is not None)
+            padding = next((cut.padding for cut in plan.cuts if cut.batch is request.batch), None)
+            lesson = check().loss(request, facts.whole_batch is not None, padding)
             if request.error and not isinstance(lesson, Doubt):
                 self._task.messages.explain(request.error, count_rows(request.rows), request.batch)
                 raise request.error
@@ -395,7 +410,7 @@ class Step:
             if rows and is_new and not objective.reduction:
                 return Unchecked(batch, rows[0])
             if batch is self._joined.get(True) and not facts.whole_batch:
-                padding = self._paddings[batch]  # We have added some, whether or not it is trimmed.
+                padding = padding or self._paddings[batch]  # We have added some, trimmed or not.
             if padding and _is_wider(padding, facts.trimmed_widths.get(self._kind_of(padding))):
                 return check().trimming(batch, padding, self._kind_of(padding), work.outputs_of)
         return None
@@ -565,7 +580,7 @@ def _has_new_sizes(batch: Batch, facts: Facts) -> bool:
 
 def _is_wider(padding: Padding, tried: list[int] | None) -> bool:
     """Some positional encodings change with the width."""
-    return tried is None or any(g.width > w for g, w in zip(padding.groups, tried, strict=True))
+    return tried is None or any(g.widest > w for g, w in zip(padding.groups, tried, strict=True))
 
 
 def _unless_out_of_memory(work: Any, *args: Any) -> Any:

@@ -30,6 +30,18 @@ def ctrl_c_is_heard():
 
 
 @pytest.fixture(autouse=True)
+def no_word_of_delays(monkeypatch):
+    """On a busy machine it would turn up in the logs that tests read."""
+    monkeypatch.setattr("autoaccum.messages._NOTICEABLE", float("inf"))
+
+
+@pytest.fixture
+def small_overhead(monkeypatch):
+    """A tiny model's padding is not worth a micro-batch. With this, it is trimmed all the same."""
+    monkeypatch.setattr("autoaccum.search.Search.overhead", lambda *_: 16.0)
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 

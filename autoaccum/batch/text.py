@@ -1,4 +1,5 @@
-"""Transformers' batches: the padding of text, documents packed into a row, and a row's images.
+"""Transformers' batches: the padding of text, documents packed into a row, and a row's images
+or audio clips.
 
 Each is found by reading values, so for a batch on a GPU the host waits.
 """
@@ -19,14 +20,18 @@ IGNORED = -100  # A label that torch's losses pass over.
 _MASK = "attention_mask"
 _LABEL_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8)
 _NARROWEST = 2  # A shifted loss needs a position to predict from, and one to predict.
+# What trimmed widths are rounded up to: 16, 32, 48, 64, 96, 128, 192 and so on.
+_WIDTHS = np.union1d(16 << np.arange(32), 48 << np.arange(32))
 _BOUNDS, _LONGEST = ("cu_seq_lens_q", "cu_seq_lens_k"), ("max_length_q", "max_length_k")
-# By kind: the pixels, the grid of patches, and other fields with a row for each.
-_VISUALS = {
-    "image": ("pixel_values", "image_grid_thw", "image_sizes"),
-    "video": ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts"),
+_CLIP_MASKS = ("feature_attention_mask", "input_features_mask")
+# By kind: the pixels or features, the grid of patches, and other fields with a row for each.
+_MEDIA = {
+    "image": ("pixel_values", "image_grid_thw", ("image_sizes",)),
+    "video": ("pixel_values_videos", "video_grid_thw", ("second_per_grid_ts",)),
+    "audio": ("input_features", "", _CLIP_MASKS),
 }
-# A mapping with none of these has neither packed documents nor images laid end to end.
-END_TO_END_KEYS = frozenset(["position_ids", _BOUNDS[0], "pixel_values", "pixel_values_videos"])
+# A mapping with none of these has neither packed documents nor media laid end to end.
+END_TO_END_KEYS = frozenset(["position_ids", _BOUNDS[0], *(own[0] for own in _MEDIA.values())])
 
 Path = tuple[Any, ...]
 
@@ -34,31 +39,43 @@ Path = tuple[Any, ...]
 class Sequences(NamedTuple):
     """The fields of one width, such as an encoder's, and the columns that each row needs."""
 
-    paths: tuple[Path, ...]
+    # What each field's padding is filled with, or None where it holds anything.
+    fillers: dict[Path, float | None]
     width: int
+    widest: int  # That a micro-batch may be. It is more than `width` where padding may be added.
     elements: int  # In one column of one row.
     starts: np.ndarray
     stops: np.ndarray
     reads_padding: np.ndarray  # Whether a row's first label is predicted from its left padding.
+    has_masked_row: bool  # One that is all masked attends to all of its padding.
 
     @property
     def sides(self) -> tuple[bool, bool]:
         return bool(self.starts.any()), bool((self.stops < self.width).any())
 
+    def rounded(self, widths: Any) -> Any:
+        return np.minimum(_WIDTHS[_WIDTHS.searchsorted(widths)], self.widest)
+
 
 class Columns(NamedTuple):
-    paths: tuple[Path, ...]
+    fillers: dict[Path, float | None]
     left: int  # How many are taken off on each side.
-    right: int
+    right: int  # Negative if some are added.
 
 
 class Trim(tuple[Columns, ...]):
     """What one micro-batch loses, for each width in its batch."""
 
+    @property
+    def columns(self) -> int:
+        return sum(own.left + own.right for own in self)
+
     def applied_to(self, data: Any) -> Any:
         def trimmed(path: Path, value: Any) -> Any:
-            for paths, left, right in self:
-                if path in paths:
+            for fillers, left, right in self:
+                if path in fillers and right < 0:
+                    return _widened(value[:, left:], -right, fillers[path])
+                if path in fillers:
                     return value[:, left : value.shape[1] - right].contiguous()
             return value
 
@@ -79,22 +96,43 @@ class Padding(NamedTuple):
                 and tensor.numel()
                 and len(tensor) == samples
                 and tensor.layout is torch.strided
+                and _CLIP_MASKS[0] not in path  # Its encoder takes clips of one length.
             ):
                 by_width.setdefault(tensor.shape[1], {})[path] = tensor
-        found = [pair for fields in by_width.values() if (pair := _sequences(fields))]
-        if not any(any(group.sides) for group, _ in found):
+        groups = [group for fields in by_width.values() if (group := _sequences(fields))]
+        if not any(any(group.sides) for group in groups):
             return None
-        kind = [
-            (group.paths, group.sides, bool(group.reads_padding.any()), fillers)
-            for group, fillers in found
+        kind = [(group.fillers, group.sides, bool(group.reads_padding.any())) for group in groups]
+        return cls(groups, zlib.crc32(repr(kind).encode()))
+
+    def up_to(self, widths: Sequence[int]) -> "Padding":
+        """Lets the longest rows be rounded up beyond the batch, as far as `widths` that have run.
+
+        Further on, a table of positions may end. Nothing is added on the left, where it would give
+        the first label a position to be predicted from.
+        """
+        groups = [
+            g._replace(widest=max(g.width, width)) if g.sides[1] and not g.has_masked_row else g
+            for g, width in zip(self.groups, widths, strict=True)
         ]
-        return cls([group for group, _ in found], zlib.crc32(repr(kind).encode()))
+        return self._replace(groups=groups)
 
     def trim(self, rows: Rows) -> Trim:
-        return Trim(
-            Columns(g.paths, int(g.starts[rows].min()), g.width - int(g.stops[rows].max()))
-            for g in self.groups
-        )
+        """For a micro-batch: to the next of a few widths."""
+        return self.trim_to(rows, Sequences.rounded)
+
+    def tightest(self, rows: Rows) -> Trim:
+        return self.trim_to(rows, lambda _, needed: needed)
+
+    def trim_to(self, rows: Rows, width_for: Callable[[Sequences, int], int]) -> Trim:
+        """`width_for(group, columns that the rows need)` says how many are left."""
+        columns = []
+        for group in self.groups:
+            start, stop = int(group.starts[rows].min()), int(group.stops[rows].max())
+            width = min(int(width_for(group, stop - start)), group.widest)
+            start = max(min(start, group.width - width), 0)
+            columns.append(Columns(group.fillers, start, group.width - start - width))
+        return Trim(columns)
 
     def lengths(self) -> np.ndarray:
         return np.sum([group.stops - group.starts for group in self.groups], 0)
@@ -128,8 +166,7 @@ def _tensors(data: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
         yield from _tensors(value, (*path, key))
 
 
-def _sequences(fields: dict[Path, Tensor]) -> tuple[Sequences, list[Any]] | None:
-    """With the value that fills each field's padding, or None where it holds anything."""
+def _sequences(fields: dict[Path, Tensor]) -> Sequences | None:
     flat = {path: tensor for path, tensor in fields.items() if tensor.ndim == 2}
     masks = [path for path in flat if _MASK in str(path[-1])]
     labels = [path for path in flat if str(path[-1]).endswith("labels")]
@@ -137,12 +174,13 @@ def _sequences(fields: dict[Path, Tensor]) -> tuple[Sequences, list[Any]] | None
         return None
     arrays = {path: _as_array(tensor) for path, tensor in flat.items()}
     marks = [arrays[path] != 0 for path in masks] or [arrays[path] != IGNORED for path in labels]
-    needed, fillers = np.logical_or.reduce(marks), []
+    needed, fillers = np.logical_or.reduce(marks), dict[Path, float | None].fromkeys(fields)
     # Without a mask, a label that is ignored before the first is still a decoder's input.
     outside = ~(np.maximum.accumulate(needed[:, ::-1], 1)[:, ::-1])
     if masks:
         outside |= ~np.maximum.accumulate(needed, 1)
-    outside[~needed.any(1)] &= not masks  # A row that is all masked attends to all of its padding.
+    is_masked = ~needed.any(1) & bool(masks)
+    outside[is_masked] = False
     needed, first = ~outside, (np.arange(len(outside)), (~outside).argmax(1))
     reads_padding = np.zeros(len(outside), dtype=bool)
     for path, array in arrays.items() if outside.any() else ():
@@ -152,7 +190,7 @@ def _sequences(fields: dict[Path, Tensor]) -> tuple[Sequences, list[Any]] | None
             filler = IGNORED
         elif 2 * np.count_nonzero(padding == filler) <= len(padding):
             filler = 0 if "mask" in str(path[-1]) or "weight" in str(path[-1]) else None
-        fillers.append(filler)
+        fillers[path] = filler
         if filler is not None:  # What stands out in the padding may count, such as a label there.
             needed |= array != filler
         if path in labels:
@@ -163,7 +201,14 @@ def _sequences(fields: dict[Path, Tensor]) -> tuple[Sequences, list[Any]] | None
     stops = np.where(needed.any(1), width - needed[:, ::-1].argmax(1), 0)
     stops = np.minimum(np.maximum(stops, starts + _NARROWEST), width)
     elements = sum(tensor.shape[2:].numel() for tensor in fields.values())
-    return Sequences(tuple(fields), width, elements, starts, stops, reads_padding), fillers
+    has_masked_row = bool(is_masked.any())
+    return Sequences(fillers, width, width, elements, starts, stops, reads_padding, has_masked_row)
+
+
+def _widened(tensor: Tensor, columns: int, filler: float | None) -> Tensor:
+    """Without a filler the last column is repeated, since 0 may be no valid value."""
+    last = tensor[:, -1:] if filler is None else torch.full_like(tensor[:, -1:], filler)
+    return torch.cat([tensor, *[last] * columns], 1)
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:
@@ -296,24 +341,25 @@ def counts_across_rows(data: Any) -> bool:
 
 
 def rows_with_images(data: Mapping[str, Any], config: Any) -> Samples | None:
-    """For rows with any number of images each, which their placeholder tokens count."""
+    """For rows with any number of images or clips each, which their placeholder tokens count."""
     tokens = data.get("input_ids")
     stretches: dict[str, np.ndarray] = {}  # Where each row's share of a field starts.
     if config is None or not isinstance(tokens, Tensor) or tokens.ndim != 2 or tokens.is_meta:
         return None
-    for kind, (pixels, grid, other) in _VISUALS.items():
+    for kind, (pixels, grid, others) in _MEDIA.items():
         token = getattr(config, f"{kind}_token_id", getattr(config, f"{kind}_token_index", None))
         if token is None or not isinstance(data.get(pixels), Tensor):
             continue
-        if data.get(grid) is not None:
+        present = [key for key in (grid, *others) if data.get(key) is not None]
+        if grid in present:
             patches = data[grid].cpu().numpy().prod(1)
-        elif data[pixels].ndim == 4 or data.get(other) is not None:
+        elif data[pixels].ndim == 4 or present:
             patches = np.ones(len(data[pixels]), dtype=int)
         else:  # It has a row of images for each sample.
             continue
         if (firsts := _first_images((tokens == token).cpu().numpy(), patches)) is None:
             return None
-        stretches |= {key: firsts for key in (grid, other) if data.get(key) is not None}
+        stretches |= dict.fromkeys(present, firsts)
         stretches[pixels] = np.append(0, patches.cumsum())[firsts]
     if not stretches or any(len(data[key]) != edges[-1] for key, edges in stretches.items()):
         return None

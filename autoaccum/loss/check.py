@@ -5,6 +5,7 @@ rolled back.
 """
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
@@ -59,7 +60,7 @@ T = TypeVar("T")
 _SIZES = ((2, 3), (1, 2))
 _FEWEST_PRETENDED = 256  # Samples. A stream, or a later batch, may be larger than this one.
 _MOST_COMPARED = 4  # Samples.
-_MOST_TRIMMED = 3
+_MOST_TRIMMED = 2
 
 
 class _Part(NamedTuple):
@@ -89,12 +90,38 @@ class Check:
         self._answers: Sequence[Any] = ()
         self._pairs_by_position = False
         self._pretended: tuple[Recording, float] | None = None  # And its growth.
+        self._samples = 0  # In the batch that has asked for the check.
         self._shortage = ""  # The text of the latest OOM.
 
-    def loss(self, request: Unchecked, is_last_resort: bool) -> Learned | Doubt:
-        """`is_last_resort` if whole-batch mode, the answer to any doubt, cannot be had."""
+    def loss(
+        self, request: Unchecked, is_last_resort: bool, padding: Padding | None = None
+    ) -> Learned | Doubt:
+        """`is_last_resort` if whole-batch mode, the answer to any doubt, cannot be had. `padding`
+        is the batch's, if its micro-batches are trimmed."""
+        self._samples = request.batch.samples
+        if padding and not is_last_resort and (short := self._on_short_rows(request, padding)):
+            lesson = self._loss(short, is_last_resort)
+            if not isinstance(lesson, Doubt):  # A doubt may come from the trimming alone.
+                return lesson
+        return self._loss(request, is_last_resort)
+
+    def _on_short_rows(self, request: Unchecked, padding: Padding) -> Unchecked | None:
+        """The same request for the shorter half of the batch, whose rows cost a fraction of the
+        padded ones and still differ in their counts."""
+        batch = request.batch
+        if request.error or batch.sample_sizes() is not None:
+            return None
+        count = max(batch.samples // 2, _MOST_COMPARED)
+        rows = np.argsort(padding.lengths(), kind="stable")[:count].tolist()
+        with uncounted():
+            short = self._reader.read(padding.trim(rows).applied_to(batch.take(rows)), False)
+        if short.refusal or short.samples != len(rows):
+            return None
+        return dataclasses.replace(request, batch=short, rows=slice(0, short.samples))
+
+    def _loss(self, request: Unchecked, is_last_resort: bool) -> Learned | Doubt:
         self._start.buffers.watch_frozen()
-        self._answers = request.answers
+        self._answers, self._pairs_by_position, self._pretended = request.answers, False, None
         try:
             with _torch.uncompiled():
                 return self._judge(request, is_last_resort)
@@ -112,7 +139,7 @@ class Check:
         if is_declared(record) and batch.lengths is not None:
             return Doubt("no check shows that it keeps packed documents apart")
         is_alike = len({run.read({}, self._without).key for run in runs}) == 1
-        if is_alike and not is_declared(record) and not self._pretend(runs, batch.samples):
+        if is_alike and not is_declared(record) and not self._pretend(runs, self._samples):
             return Doubt("it takes another branch for more samples")
         if not is_declared(record) and self._branches_on_a_late_count(runs[0], record):
             return Doubt("it branches on a figure of the batch")
@@ -349,19 +376,27 @@ class Check:
         """Runs a few rows with their padding, and without it in reverse, as grouping may."""
         self._start.buffers.watch_frozen()
         is_loose, verdict = uses_tf32(self._model.device), Verdict(Status.INCONCLUSIVE)
-        for rows in _rows_to_trim(padding):
+        # After a first check only the width is new, and one row shows what that changes.
+        tried = self._facts.trimmed_widths.get(kind)
+        for rows in _rows_to_trim(padding, 1 if tried else _MOST_TRIMMED):
             observer = _Observer(self, self._facts.forms, None, outputs_of)
-            padded, trimmed = _Part(batch, rows), _Part(batch, rows[::-1], padding.trim(rows))
+            padded = _Part(batch, rows, padding.trim_to(rows, lambda group, _: group.widest))
+            trimmed = _Part(batch, rows[::-1], padding.tightest(rows))
             with _torch.uncompiled():
                 verdict = observer.compare([padded], [trimmed], is_loose)
-                if verdict.status is Status.PASSED and observer.is_declared and batch.samples > 1:
+                if (
+                    verdict.status is Status.PASSED
+                    and observer.is_declared
+                    and batch.samples > 1
+                    and not tried
+                ):
                     # Nothing else has checked a declared loss, which may hold for one order only.
                     order = np.argsort(padding.lengths(), kind="stable").tolist()
                     short, long = (
                         order[:1],
                         sorted({order[len(order) // 2], order[-1]} - {order[0]}),
                     )
-                    groups = [_Part(batch, own, padding.trim(own)) for own in (short, long)]
+                    groups = [_Part(batch, own, padding.tightest(own)) for own in (short, long)]
                     observer = _Observer(self, self._facts.forms, None)
                     verdict = observer.compare(
                         [_Part(batch, sorted(short + long))], groups, is_loose
@@ -375,10 +410,12 @@ class Check:
             )
             changes: Any = {"untrimmable": self._facts.untrimmable | {kind}}
             return Learned(changes, False, f"Padding is not trimmed, because {reason}.")
-        widths = [group.width for group in padding.groups]
-        widths = list(map(max, widths, self._facts.trimmed_widths.get(kind) or widths))
-        is_proven = verdict.status is Status.PASSED
-        return Learned({"trimmed_widths": {kind: widths if is_proven else None}}, False)
+        if verdict.status is not Status.PASSED:
+            return Learned({"trimmed_widths": {kind: None}}, False)
+        own = [group.widest for group in padding.groups]
+        widths = list(map(max, own, tried or own))
+        widest = list(map(max, own, self._facts.widest.get(kind, own)))
+        return Learned({"trimmed_widths": {kind: widths}, "widest": {kind: widest}}, False)
 
     def _try(self, work: Callable[[], T]) -> T | None:
         """None if it runs out of memory on any rank. It leaves no trace."""
@@ -569,14 +606,14 @@ def _extremes(batch: Batch, size: int) -> list[int]:
     return [first, *[*between, first, last][: size - 2], last]
 
 
-def _rows_to_trim(padding: Padding) -> Iterator[list[int]]:
-    """The shortest rows that lose something on every padded side: three, and then fewer."""
+def _rows_to_trim(padding: Padding, most: int) -> Iterator[list[int]]:
+    """The shortest rows that lose something on every padded side: so many, and then fewer."""
     reads_padding = np.logical_or.reduce([group.reads_padding for group in padding.groups])
     order = np.lexsort((padding.lengths(), ~reads_padding)).tolist()
-    for count in range(min(_MOST_TRIMMED, len(order)), 0, -1):
+    for count in range(min(most, len(order)), 0, -1):
         for start in range(len(order) - count + 1):
             rows = order[start : start + count]
-            pairs = zip(padding.groups, padding.trim(rows), strict=True)
+            pairs = zip(padding.groups, padding.tightest(rows), strict=True)
             if all(group.sides == (bool(own.left), bool(own.right)) for group, own in pairs):
                 yield rows
                 break

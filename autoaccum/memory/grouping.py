@@ -1,20 +1,24 @@
-"""Groups padded rows by length, so that each micro-batch can do without most of its padding."""
+"""Groups padded rows by length, so that each micro-batch can do without most of its padding.
 
+A GPU's libraries plan each new shape, which can take longer than a step. So widths are rounded
+(`batch/text.py`), and each comes with only a few numbers of rows: 1, and the largest that are of
+use among 2, 3, 4, 6, 8, 12 and so on.
+"""
+
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from autoaccum.batch.layout import Rows
-from autoaccum.batch.split import Batch, count_rows
-from autoaccum.batch.text import Padding
+from autoaccum.batch.split import Batch
+from autoaccum.batch.text import Padding, Sequences
 from autoaccum.memory.planner import Split, ceil_div
 
-# What a micro-batch of text costs beside its tokens, in tokens. A GPU waits for a small one's
-# kernel launches.
-_OVERHEAD_ON_CPU, _OVERHEAD = 96, 2048
 _WORTH_IT = 0.95  # Of the cost of the plain cut.
-_MOST_STEPS = 128  # Of the search for groups. In a larger batch, neighbours stay together.
+_LARGE_ENOUGH = 10  # Times the overhead. A micro-batch with more tokens would gain little.
+_COUNTS_PER_WIDTH = 4
 
 
 class Groups(NamedTuple):
@@ -22,44 +26,70 @@ class Groups(NamedTuple):
     split: Split  # The plain cut whose micro-batches are about as large.
 
 
+class _Candidates(NamedTuple):
+    """Groups of so many `rows`, by the place of their first in the sorted batch."""
+
+    rows: int
+    tokens: np.ndarray  # With the padding that is left.
+    loads: np.ndarray  # In elements.
+
+
 def group_by_length(
-    batch: Batch, padding: Padding, split: Split, most_rows: int | None, device: torch.device
+    batch: Batch, padding: Padding, split: Split, most_rows: int | None, overhead: float
 ) -> Groups | None:
     """Groups padded rows into the micro-batches that cost least, none with more elements than one
-    of `split`. None if the plain cut is as good."""
-    samples, groups = batch.samples, padding.groups
-    plain_rows = ceil_div(samples, split.parts)
-    most_rows = 1 if split.parts >= samples else most_rows or samples
-    order = np.argsort(-padding.lengths(), kind="stable")
-    starts, stops = (np.array([getattr(g, s)[order] for g in groups]) for s in ("starts", "stops"))
-    elements, full = np.array([g.elements for g in groups]), np.array([g.width for g in groups])
-    unpadded = batch.unit_size - elements @ full
-    overhead = _OVERHEAD_ON_CPU if device.type == "cpu" else _OVERHEAD
-    stride = max(1, min(samples // _MOST_STEPS, min(plain_rows, most_rows) // 4))
+    of `split`. Each costs its tokens and `overhead` more. None if the plain cut is as good."""
+    samples, order = batch.samples, np.argsort(-padding.lengths(), kind="stable")
+    most_rows = 1 if split.parts >= samples else min(most_rows or samples, samples)
+    most_load = ceil_div(samples, split.parts) * batch.unit_size * (1 + 1e-9)
+    choices: list[list[tuple[int, int, float]]] = [[] for _ in range(samples)]
+    larger = np.zeros(samples, dtype=int)  # How many larger groups of use start at each place.
+    for count, tokens, loads in reversed(list(_candidates(batch, padding, order, most_rows))):
+        is_of_use = (loads <= most_load) & (tokens <= _LARGE_ENOUGH * overhead)
+        is_allowed = loads <= most_load if count == 1 else is_of_use & (larger < _COUNTS_PER_WIDTH)
+        for start in np.flatnonzero(is_allowed[: samples - count + 1]).tolist():
+            choices[start].append((count, int(tokens[start]), float(loads[start])))
+        larger += is_of_use
 
     # From the back: the least cost of the rows from each place on, and its first group.
-    cost, first = np.append(np.full(samples, np.inf), 0.0), {}
-    for start in reversed(range(0, samples, stride)):
-        span = slice(start, min(start + most_rows, samples))
-        widths = np.maximum.accumulate(stops[:, span], 1) - np.minimum.accumulate(
-            starts[:, span], 1
-        )
-        counts = np.arange(1, widths.shape[1] + 1)
-        loads = counts * (unpadded + elements @ widths)
-        costs = overhead + counts * widths.sum(0) + cost[start + 1 : span.stop + 1]
-        costs[loads > plain_rows * batch.unit_size * (1 + 1e-9)] = np.inf
-        best = int(costs.argmin())
-        cost[start], first[start] = costs[best], (start + best + 1, loads[best])
-    if cost[0] > _WORTH_IT * (split.parts * overhead + samples * full.sum()):
+    cost, first = [math.inf] * samples + [0.0], {}
+    for start in reversed(range(samples)):
+        for count, own_tokens, load in choices[start]:
+            if (total := overhead + own_tokens + cost[start + count]) < cost[start]:
+                cost[start], first[start] = total, (start + count, load)
+    plain_cost = split.parts * overhead + samples * sum(group.width for group in padding.groups)
+    if cost[0] > _WORTH_IT * plain_cost:
         return None
+
     rows: list[Rows] = []
     start, largest = 0, 0.0
     while start < samples:
         stop, load = first[start]
         rows.append(sorted(order[start:stop].tolist()))
         start, largest = stop, max(largest, load)
-    if count_rows(rows[0]) == samples:
+    if len(rows) == 1:
         rows = [slice(0, samples)]
     # So that an OOM halves what really ran, and not a budget that it was far below.
     parts = min(int(samples * batch.unit_size / largest), samples // 2)
     return Groups(rows, split._replace(parts=max(split.parts, parts)))
+
+
+def _candidates(
+    batch: Batch, padding: Padding, order: np.ndarray, most_rows: int
+) -> Iterator[_Candidates]:
+    """For 1, 2, 3, 4, 6, 8, 12 rows and so on, and lastly for `most_rows`."""
+    groups, count = padding.groups, 1
+    starts = np.array([group.starts[order] for group in groups])
+    stops = np.array([group.stops[order] for group in groups])
+    elements = np.array([group.elements for group in groups])
+    unpadded = batch.unit_size - elements @ [group.width for group in groups]
+    while True:
+        widths = np.array(list(map(Sequences.rounded, groups, stops - starts)))
+        yield _Candidates(count, count * widths.sum(0), count * (unpadded + elements @ widths))
+        stride = max(1, 2 ** count.bit_length() // 4)
+        if not (more := min(stride, most_rows - count)):
+            return
+        # A group with `more` rows spans its own columns, and those of the group so much later.
+        starts[:, :-more] = np.minimum(starts[:, :-more], starts[:, more:])
+        stops[:, :-more] = np.maximum(stops[:, :-more], stops[:, more:])
+        count += more

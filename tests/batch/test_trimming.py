@@ -3,13 +3,14 @@
 import copy
 import logging
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 from autoaccum import Accumulator, Auto, Loss
-from autoaccum.memory import grouping
+from autoaccum.search import Search
 from tests.support import (
     KIB,
     NO_PROBE,
@@ -30,8 +31,11 @@ WIDTH, WORDS = 24, 9
 
 @pytest.fixture(autouse=True)
 def cheap_micro_batches(monkeypatch):
-    for name in ("_OVERHEAD", "_OVERHEAD_ON_CPU"):
-        monkeypatch.setattr(grouping, name, 8)
+    """The cases here are tiny, so micro-batches are made cheap, and widths are hardly rounded."""
+    monkeypatch.setattr(Search, "overhead", lambda *_: 4.0)
+    monkeypatch.setattr(
+        "autoaccum.batch.text._WIDTHS", np.union1d(np.arange(9), np.arange(0, 99, 2))
+    )
 
 
 class Reader(nn.Module):
@@ -293,8 +297,7 @@ def test_an_oom_halves_the_tokens():
 
 
 def test_a_real_limit_is_a_budget_of_tokens(monkeypatch):
-    for name in ("_OVERHEAD", "_OVERHEAD_ON_CPU"):
-        monkeypatch.setattr(grouping, name, 10**6)  # Only memory calls for a split.
+    monkeypatch.setattr(Search, "overhead", lambda *_: 1e6)  # Only memory calls for a split.
     model, batch = Reader(scaled(128)), text([24] + [4] * 47)
     options = {"model": model, "memory_limit": scaled_limit(700 * KIB)}
     plain = run(next_token, batch, grad_accum=Auto(trim_padding=False), **options)[0]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from autoaccum import Accumulator
+from autoaccum import Accumulator, Auto
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import assert_joined, spread
 from tests.integrations.support import FLOAT32, build, own_loss, padded, text, tight_limit
@@ -60,6 +60,7 @@ def test_a_model_is_trimmed_only_where_its_update_stays(name, make, is_trimmed):
     assert relative_error(accumulator.evaluate([batch]).loss, expected[0]) < FLOAT32
 
 
+@pytest.mark.usefixtures("small_overhead")
 def test_a_classifiers_logits_reach_the_metrics_in_order():
     model, batch, heard = build("BertForSequenceClassification"), classes(), []
     assert Accumulator(model).evaluate([batch], lambda *pair: heard.append(pair)).grad_accum > 1
@@ -73,9 +74,27 @@ def test_each_rank_trims_its_own_rows(rank, size):
     batch["attention_mask"][ROWS:] = 1  # The second rank has nothing to trim.
     own = {name: rows.split(ROWS)[rank] for name, rows in batch.items()}
     model = spread(plain, "ddp")
-    accumulator = Accumulator(model)
+    accumulator = Accumulator(model, grad_accum=Auto(max_microbatch_size=3))
     for _ in range(5):
         model.zero_grad()
         report = accumulator.backward(own)
         assert_joined(report, model, unsplit(plain, own_loss, batch), FLOAT32)
-    assert (report.grad_accum == 1) == bool(rank)
+    assert bool(accumulator.state_dict()["training"]["grouping"]["widest"]) != bool(rank)
+
+
+def test_audio_samples_are_not_charged_as_tokens(caplog):
+    convolutions = {"conv_dim": (16, 16, 16), "conv_stride": (5, 8, 8), "conv_kernel": (10, 8, 8)}
+    norms = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "layerdrop": 0.0}
+    model = build(
+        "Wav2Vec2ForCTC", **convolutions, **norms, mask_time_prob=0, ctc_loss_reduction="mean"
+    )
+    mask = torch.arange(32_000) < torch.linspace(4000, 32_000, 32)[:, None]
+    batch = {
+        "input_values": torch.randn(mask.shape, dtype=torch.float64) * mask,
+        "attention_mask": mask.long(),
+        "labels": torch.randint(2, 9, (32, 3)),
+    }
+    report = Accumulator(model, memory_limit="1GiB").backward(batch)
+    assert_matches(report, model, unsplit(model, own_loss, batch), FLOAT32)
+    assert 1 < report.grad_accum <= 8
+    assert "because rows of like length need less padding. That" in caplog.text

@@ -265,7 +265,7 @@ def test_evaluation_and_prediction_are_split(has_labels, tmp_path):
     with memory_limit("1GiB", model) as memory:
         metrics = stock.evaluate()
     expected, sizes = stock.predict(samples), []
-    model.register_forward_hook(lambda *call: sizes.append(len(call[2].logits)))
+    model.register_forward_hook(lambda *call: sizes.append(len(call[2].logits.unbind())))
     options = {"memory_limit": memory.peak // 2}
     trainer = AutoAccumTrainer(model, args, eval_dataset=samples, accumulator_kwargs=options)
     assert trainer.evaluate().get("eval_loss") == pytest.approx(metrics.get("eval_loss"))
@@ -280,6 +280,7 @@ def test_the_predictions_for_a_single_row_keep_its_padding(tmp_path):
     torch.testing.assert_close(AutoAccumTrainer(model, args).predict(samples)[:2], expected[:2])
 
 
+@pytest.mark.usefixtures("small_overhead")
 def test_padding_is_trimmed_under_the_trainer(tmp_path):
     model, data, widths = build("LlamaForCausalLM"), text(), set()
     expected = trained(model, [data])
@@ -287,7 +288,7 @@ def test_padding_is_trimmed_under_the_trainer(tmp_path):
     trainer = limited(model, training_arguments(tmp_path, 12), data, share=2, grad_accum=sixes)
     model.lm_head.register_forward_hook(lambda *call: widths.add(call[2].shape[:2]))
     trainer.train()
-    assert any(rows > 3 and width < 24 for rows, width in widths)  # No check has so many rows.
+    assert any(rows > 4 and width < 24 for rows, width in widths)  # No check has so many rows.
     assert trainer.state.log_history[0]["loss"] == pytest.approx(expected[1][0], rel=FLOAT32)
 
 

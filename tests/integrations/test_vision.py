@@ -1,4 +1,4 @@
-"""A vision-language row is cut with its own images."""
+"""A row is cut with its own images or audio clips."""
 
 import pytest
 import torch
@@ -94,6 +94,7 @@ def with_grids(images):
 @pytest.mark.parametrize("images", [[1, 2, 0, 0, 3, 1, 1, 1], [0, 2, 1, 1, 0, 0, 3, 1]], ids=str)
 @pytest.mark.parametrize("make", [llava, qwen])
 @pytest.mark.parametrize("grad_accum", [4, "auto"])
+@pytest.mark.usefixtures("small_overhead")
 def test_each_row_keeps_its_images(make, images, grad_accum):
     model, batch = make(images)
     limit = tight_limit(model, batch, share=0.7) if grad_accum == "auto" else None
@@ -109,3 +110,32 @@ def test_qwen3_vl_gets_the_unsplit_gradient_from_its_own_loss(reduction):
     report = Accumulator(model, grad_accum=4, reduction=reduction).backward(batch)
     assert_matches(report, model, expected, FLOAT32)
     assert report.grad_accum == 4
+
+
+def qwen_audio(clips):
+    audio = {"num_mel_bins": 4, "d_model": 8, "encoder_ffn_dim": 8, "max_source_positions": 10}
+    config = transformers.Qwen2AudioConfig(
+        audio_config=audio | {"encoder_layers": 1, "encoder_attention_heads": 2},
+        text_config=TEXT | {"model_type": "qwen2"},
+        audio_token_index=IMAGE,
+    )
+    tokens = [[2 + (row + i) % 4 for i in range(n)] for row, n in enumerate(clips)]
+    frames = torch.tensor([4 * count for own in tokens for count in own])  # Four make a token.
+    batch = rows_with(tokens, [START]) | {
+        "input_features": torch.randn(len(frames), 4, 20, dtype=torch.float64),
+        "feature_attention_mask": (torch.arange(20) < frames[:, None]).long(),
+    }
+    return transformers.Qwen2AudioForConditionalGeneration(config).double(), batch
+
+
+@pytest.mark.parametrize("clips", [[1, 2, 0, 0, 3, 1, 1, 1], [0, 2, 1, 1, 0, 0, 3, 1]], ids=str)
+@pytest.mark.parametrize("grad_accum", [4, "auto"])
+@pytest.mark.usefixtures("small_overhead")
+def test_each_row_keeps_its_audio_clips(clips, grad_accum):
+    model, batch = qwen_audio(clips)
+    limit = tight_limit(model, batch, share=0.7) if grad_accum == "auto" else None
+    accumulator = Accumulator(model, grad_accum=grad_accum, memory_limit=limit)
+    report = accumulator.backward(batch)
+    assert_matches(report, model, unsplit(model, own_loss, batch), FLOAT32)
+    assert report.grad_accum > 1 and not report.whole_loss
+    assert bool(accumulator.state_dict()["training"]["grouping"]["widest"]) == bool(limit)
