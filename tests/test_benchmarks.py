@@ -130,15 +130,15 @@ def test_every_loop_on_padded_rows_is_charged_its_tokens(tmp_path):
     assert (tmp_path / "language-quick.png").exists()
 
 
-def test_trimming_computes_fewer_tokens_than_the_padded_batch(tmp_path):
-    pytest.importorskip("transformers")
-    importlib.import_module("benchmarks.language.tokens").main(quick(tmp_path))
-    assert 1 < results_of("language.tokens", tmp_path)["rows"][0]["tokens ÷ real"] < 2.5
-
-
-def test_the_adapter_is_timed_against_the_trainer(tmp_path):
-    pytest.importorskip("accelerate")
-    assert in_own_process("language.pretrained", tmp_path)["rows"][-1]["steps"] == "4 later"
+def test_fine_tuning_is_measured_against_each_stock_trainer(tmp_path):
+    for package in ("trl", "peft"):
+        pytest.importorskip(package)
+    results = in_own_process("finetuning", tmp_path)
+    methods = {row["job"].partition(",")[0] for row in results["times"]}
+    assert methods == {"Trainer", "SFT", "DPO", "GRPO"}
+    assert all(row["ours, s"] / row["stock, s"] == row["ours ÷ stock"] for row in results["times"])
+    assert results["memory"][0]["stock at batch 1, MiB"] > 0
+    assert all(row["shapes"] and row["tokens ÷ real"] > 1 for row in results["shapes"])
 
 
 def test_a_saving_costs_flops_and_changes_nothing(tmp_path):
