@@ -374,6 +374,7 @@ class Check:
 
     def trimming(self, batch: Batch, padding: Padding, kind: int, outputs_of: Any) -> Learned:
         """Runs a few rows with their padding, and without it in reverse, as grouping may."""
+        observer = _Observer(self, self._facts.forms, None)  # There may be no rows to try.
         self._start.buffers.watch_frozen()
         is_loose, verdict = uses_tf32(self._model.device), Verdict(Status.INCONCLUSIVE)
         # After a first check only the width is new, and one row shows what that changes.
