@@ -1,11 +1,12 @@
 """FSDP2 communicates inside forward and backward, so the ranks vote before each collective."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 from torch.distributed.tensor import DTensor
 
@@ -49,10 +50,8 @@ class Sharded(Distributed):
                 "with `model.compile()`."
             )
         self._root: Any = model
-        states: list[Any] = [
-            m._get_fsdp_state() for m in model.modules() if isinstance(m, FSDPModule)
-        ]
-        self._groups = list(dict.fromkeys(g for state in states for g in state._fsdp_param_groups))
+        self._groups = _groups_of(model.modules())
+        self._others: list[Any] = []  # During a step, the sharded modules outside the model.
         for group in self._groups:
             _require_plain_sharding(group)
         self.reset()
@@ -63,11 +62,20 @@ class Sharded(Distributed):
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
         self.refuse_synced_layers()
+        # The loss may call another sharded model, such as DPO's reference. Its collectives would
+        # hang as well, so they need votes too.
+        inside = set(self._root.modules())
+        others = [m for m in _module_state_mapping if isinstance(m, FSDPModule) and m not in inside]
         with contextlib.ExitStack() as stack:
+            self._others = others
+            stack.callback(others.clear)
             stack.callback(self.reset)  # A forward pass alone leaves the root unsharded.
             for index, group in enumerate(self._groups):
                 _require_plain_sharding(group)
                 stack.enter_context(self._voting(group, index))
+            for group in _groups_of(others):
+                # They share one place, since a rank may list a model that another has freed.
+                stack.enter_context(self._voting(group, len(self._groups)))
             yield
 
     def borrow(self, batches: list[Batch], read: Callable[[Any], Batch]) -> list[Batch]:
@@ -93,8 +101,9 @@ class Sharded(Distributed):
         self.memory.leave_room(always=True)  # Shards are saved through collectives of other kinds.
 
     def reset(self) -> None:
-        if self._root._get_fsdp_state()._is_root:  # None until the first forward pass.
-            self._root.reset_iter_state()
+        for module in (self._root, *self._others):
+            if module._get_fsdp_state()._is_root:  # None until the first forward pass.
+                module.reset_iter_state()
         # torch leaves these behind, and would add them to the next attempt's gradients.
         for parameter in (p for group in self._groups for p in group.fsdp_params):
             parameter.unsharded_accumulated_grad = None
@@ -131,6 +140,12 @@ class Sharded(Distributed):
             del group.post_backward
             group._all_gather_comm = gather.collective
             group._reduce_scatter_comm = scatter.collective
+
+
+def _groups_of(modules: Iterable[nn.Module]) -> list[Any]:
+    """The sets of parameters that are gathered together."""
+    states: list[Any] = [m._get_fsdp_state() for m in modules if isinstance(m, FSDPModule)]
+    return list(dict.fromkeys(group for state in states for group in state._fsdp_param_groups))
 
 
 def _require_plain_sharding(group: Any) -> None:
