@@ -26,7 +26,6 @@ from autoaccum._torch import (
     wrapped_forward,
 )
 from autoaccum.batch.containers import moved, on_host
-from autoaccum.batch.text import padded_alike
 from autoaccum.integrations.common import replaced, unique
 from autoaccum.integrations.transformers_batches import (
     by_generation,
@@ -35,6 +34,7 @@ from autoaccum.integrations.transformers_batches import (
     paired,
     stacked,
     stacks_pairs,
+    with_known_masks,
     with_sample_rows,
 )
 from autoaccum.integrations.transformers_effects import Call, Received, SideEffects
@@ -45,9 +45,8 @@ from autoaccum.integrations.transformers_inference import (
     in_the_trainers_terms,
     without_cache,
 )
-from autoaccum.messages import CLOSED
 from autoaccum.snapshot import RNGState
-from autoaccum.types import SplitWarning, StepReport, TwoStage
+from autoaccum.types import SplitWarning, TwoStage
 
 __all__ = ["AutoAccumTrainer"]
 
@@ -99,11 +98,12 @@ class AutoAccumTrainer(transformers.Trainer):
             self._split_losses, self._step_batches = {}, ()
             self._inference.forget()
 
-    def training_step(
-        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
-    ) -> Tensor:
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         scaler, losses = self.accelerator.scaler, list[Tensor]()
         is_last, is_only = self.accelerator.sync_gradients, not self._step_batches
+        if hasattr(model, "set_requires_gradient_sync"):  # FSDP2's.
+            # The Trainer turns it off until the last batch, but no gradient comes before that.
+            model.set_requires_gradient_sync(True)
 
         def compute_loss(batch: Any, keywords: dict[str, Any]) -> Any:
             if losses and not (is_last and is_only):
@@ -155,7 +155,9 @@ class AutoAccumTrainer(transformers.Trainer):
             items, returns = keywords.get("num_items_in_batch"), keywords.get("return_outputs")
             split = self._split("outputs" if returns and keeps_outputs else "evaluation", model)
             loss, outputs = split.evaluate(batch, keywords, self._counts_itself(keywords))
-            loss = loss.to(self.args.device) * self._share_of_ranks(batch, items)
+            loss = loss.to(self.args.device)
+            if not split.adds_up_ranks:
+                loss = loss * self._share_of_ranks(batch, items)
             return (loss, {} if outputs is None else placed(outputs)) if returns else loss
 
         given: Any = model
@@ -254,10 +256,12 @@ def _unsupported(trainer: Any) -> Iterator[str]:
             "several GPUs in one process (DataParallel). Start it with `torchrun`, or choose "
             "one GPU with CUDA_VISIBLE_DEVICES."
         )
-    if backend != "NO" and not backend.startswith("MULTI_"):
-        yield f"{backend}. Use one device or DDP, or autoaccum's own Trainer for FSDP2."
+    if backend == "FSDP" and not trainer.accelerator.is_fsdp2:
+        yield 'FSDP1, which cannot be retried safely. Pass `fsdp_config={"version": 2}`.'
+    if backend not in ("NO", "FSDP") and not backend.startswith("MULTI_"):
+        yield f"{'DeepSpeed' if backend == 'DEEPSPEED' else backend}. Use one device, DDP or FSDP2."
     if getattr(trainer.accelerator, "parallelism_config", None) is not None:
-        yield "`parallelism_config`. Use one device or DDP."
+        yield "`parallelism_config`. Use one device, DDP or `fsdp=True`."
     losses = getattr(trainer, "loss", None)  # sentence-transformers has one, or one per data set.
     for loss in losses.values() if isinstance(losses, Mapping) else [losses]:
         for part in loss.modules() if isinstance(loss, nn.Module) else ():
@@ -282,40 +286,43 @@ class _SplitLoss:
         self, trainer: Any, model: nn.Module, use: str, options: Mapping[str, Any]
     ) -> None:
         self.model, self._trainer, self._use = model, trainer, use
-        self._effects = SideEffects(trainer)
         self._in_stages = "compute_loss" in options  # A `TwoStage`, in place of the trainer's loss.
         self._cuts_as_given = self._in_stages or bool(options.get("split_batch"))
         self._has_pairs = stacks_pairs(trainer) and not self._cuts_as_given
         kind = _PairsAccumulator if self._has_pairs else TrainersAccumulator
         self._accumulator = kind(model, **{"compute_loss": self._recorded, **options})
+        self._effects = SideEffects(trainer, self._accumulator.strategy)
+        # It does in training, and in an evaluation only under FSDP2.
+        self.adds_up_ranks = self._accumulator.strategy.size > 1
         self._keywords: dict[str, Any] = {}  # For the trainer's `compute_loss`.
-        self._counts_itself = self._is_padding_free = self._pads_pairs = False
+        self._counts_itself = self._is_padding_free = False
 
     def train(self, batches: list[Any], keywords: dict[str, Any], counts_itself: bool) -> Tensor:
         self._keywords, self._counts_itself = keywords, counts_itself
         reports = []
         for group in by_generation(self._trainer, batches):
             with self._as_one_batch(len(group), len(batches)):
-                reports.append(self._backward(group))
+                reports.append(self._accumulator.backward_all(self._for_cutting(group)))
+        loss = torch.stack([report.loss for report in reports]).sum()
         if not self._in_stages:
             calls = unique(call for report in reports for call in report.outputs[0])
             is_whole = reports[0].whole_loss and calls[0].samples == reports[0].samples
-            again = partial(self._on_one_sample, self._for_cutting(batches[0]))
+            again = partial(self._on_one_sample, *self._for_cutting(batches[:1]))
             with self._as_one_batch(len(batches), len(batches)):
-                self._effects.commit(calls, is_whole, again)
-        return torch.stack([report.loss for report in reports]).sum()
+                self._effects.commit(calls, loss, is_whole, again)
+        return loss
 
     def evaluate(self, batch: Any, keywords: dict[str, Any], counts_itself: bool) -> Any:
         """The loss of this rank's batch, and its outputs on the host."""
         self._keywords, self._counts_itself = keywords, counts_itself
-        batch, got = self._for_cutting(batch), list[Any]()
+        (batch,), got = self._for_cutting([batch]), list[Any]()
         tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
         has_one_row = isinstance(tokens, Tensor) and tokens.ndim == 2 and len(tokens) == 1
         self._is_padding_free = has_one_row and self._accumulator.reader.read(batch).samples > 1
         with replaced(self._trainer.args, average_tokens_across_devices=False), self._without_ddp():
             report = self._accumulator.evaluate([batch], lambda *outputs: got.extend(outputs))
             calls, outputs = unique(got[0]), got[1]
-            self._effects.commit(calls, False, partial(self._on_one_sample, batch))
+            self._effects.commit(calls, report.loss, False, partial(self._on_one_sample, batch))
         if self._is_padding_free:
             outputs = in_one_row([call.outputs for call in calls])
         return report.loss, stacked(outputs) if self._has_pairs else outputs
@@ -334,21 +341,10 @@ class _SplitLoss:
         ):
             yield
 
-    def _backward(self, batches: list[Any]) -> StepReport:
-        if self._pads_pairs:
-            batches = padded_alike(batches, self._accumulator.reader.config)
-        try:
-            return self._accumulator.backward_all(list(map(self._for_cutting, batches)))
-        except ValueError as error:
-            # The Accumulator cannot pad rows of pairs. Padding costs time, so it is added only
-            # for a loss that needs the batches joined, such as DPO's `aot`.
-            if self._pads_pairs or not self._has_pairs or CLOSED["batches"] not in str(error):
-                raise
-        self._pads_pairs = True
-        return self._backward(batches)
-
-    def _for_cutting(self, batch: Any) -> Any:
-        return batch if self._cuts_as_given else with_sample_rows(batch, self._has_pairs)
+    def _for_cutting(self, batches: list[Any]) -> list[Any]:
+        if self._cuts_as_given:
+            return batches
+        return with_known_masks([with_sample_rows(batch, self._has_pairs) for batch in batches])
 
     def _recorded(self, model: nn.Module, batch: Any) -> Any:
         with outside_our_modes():
@@ -365,13 +361,18 @@ class _SplitLoss:
         if keywords.get("num_items_in_batch") is not None:
             keywords["num_items_in_batch"] = self._count(inputs, call.samples)
         with self._effects.deferred(call, received) as accelerator:
-            if self._use == "training":  # The Accumulator adds up the ranks.
+            if self.adds_up_ranks:
                 accelerator.num_processes = 1
             result = trainer.compute_loss(self.model, inputs, **keywords)
+        has_outputs = isinstance(result, tuple) and len(result) == 2
+        loss = result[0] if has_outputs or keywords.get("return_outputs") else result
+        if call.changes and isinstance(loss, Tensor):
+            with outside_our_modes():
+                call.loss = loss.detach()
         if not keywords.get("return_outputs"):
-            return (result[0] if isinstance(result, tuple) and len(result) == 2 else result), None
+            return loss, None
         outputs = without_cache(result[1]) if self._use == "outputs" else None
-        return result[0], paired(outputs, 2 * call.samples) if self._has_pairs else outputs
+        return loss, paired(outputs, 2 * call.samples) if self._has_pairs else outputs
 
     def _count(self, inputs: Any, samples: int) -> Any:
         """A micro-batch's own `num_items_in_batch`, which the Accumulator adds up."""

@@ -8,8 +8,16 @@ import torch
 from torch import Tensor
 
 from autoaccum.batch.containers import children, map_tensors, rebuilt, tensors_in
+from autoaccum.batch.merge import joined, own_rows
 
-_PAIRED = "paired "  # Prefixes the fields that have been given a row for each pair.
+_CHOSEN, _REJECTED = "chosen ", "rejected "  # They prefix the fields that hold half of each pair.
+# The names by which the Accumulator knows GRPO's tokens, and so pads and trims them.
+_KNOWN_AS = {
+    "prompt_mask": "GRPO's prompt attention_mask",
+    "completion_mask": "GRPO's completion attention_mask",
+    "completion_ids": "GRPO's completion input_ids",
+}
+_OWN_NAMES = {known: own for own, known in _KNOWN_AS.items()}
 _LEFT_OUT = "fields left out"  # A field that names those to make anew for each micro-batch.
 _ACROSS_ROWS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
@@ -40,7 +48,9 @@ def with_sample_rows(batch: Any, has_pairs: bool) -> Any:
         rows = len(batch["input_ids"])
         stacks = [k for k, v in batch.items() if any(t.shape[:1] == (rows,) for t in tensors_in(v))]
         others = {name: value for name, value in batch.items() if name not in stacks}
-        return others | {_PAIRED + name: paired(batch[name], rows) for name in stacks}
+        for prefix, half in (_CHOSEN, slice(0, rows // 2)), (_REJECTED, slice(rows // 2, rows)):
+            others |= {prefix + name: own_rows(batch[name], half, rows) for name in stacks}
+        return others
     is_packed = isinstance(batch, Mapping) and batch.keys() >= {"cu_seq_lens_q", "position_ids"}
     if not is_packed or batch["position_ids"].ndim != 2 or len(batch["position_ids"]) == 1:
         return batch
@@ -49,13 +59,27 @@ def with_sample_rows(batch: Any, has_pairs: bool) -> Any:
     return kept | {_LEFT_OUT: " ".join(name for name in batch if name not in kept)}
 
 
+def with_known_masks(batches: list[Any]) -> list[Any]:
+    """GRPO's batches, with fields that show which of their tokens are padding.
+
+    Prompts of other widths come from other generations. Padding them would move their tokens.
+    """
+    if not all(isinstance(batch, Mapping) and batch.keys() >= {*_KNOWN_AS} for batch in batches):
+        return batches
+    if len({batch["prompt_mask"].shape[1] for batch in batches}) > 1:
+        return batches
+    return [{_KNOWN_AS.get(name, name): value for name, value in b.items()} for b in batches]
+
+
 def in_own_layout(batch: Any) -> Any:
-    """Undoes `with_sample_rows` for a micro-batch."""
+    """Undoes `with_sample_rows` and `with_known_masks` for a micro-batch."""
     if not isinstance(batch, Mapping):
         return batch
-    for name in [name for name in batch if str(name).startswith(_PAIRED)]:
-        batch = dict(batch)
-        batch[name.removeprefix(_PAIRED)] = stacked(batch.pop(name))
+    if not _OWN_NAMES.keys().isdisjoint(batch):
+        batch = {_OWN_NAMES.get(name, name): value for name, value in batch.items()}
+    for chosen in [name for name in batch if str(name).startswith(_CHOSEN)]:
+        batch, name = dict(batch), chosen.removeprefix(_CHOSEN)
+        batch[name] = joined([batch.pop(chosen), batch.pop(_REJECTED + name)], None)
     if _LEFT_OUT in batch:
         batch, is_first = dict(batch), batch["position_ids"] == 0
         starts = is_first.flatten().nonzero().flatten()

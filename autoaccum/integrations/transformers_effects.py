@@ -13,6 +13,8 @@ import sys
 import warnings
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from torch import Tensor
 
 from autoaccum.batch.containers import detached, map_tensors, moved, on_host
 from autoaccum.batch.merge import joined
+from autoaccum.distributed.strategy import Failure, Strategy
 from autoaccum.integrations.common import is_integer, is_scalar, replaced, weighted_mean
 from autoaccum.types import SplitWarning
 
@@ -28,9 +31,11 @@ Path = tuple[Any, ...]  # The name of a trainer's attribute, and the keys below 
 Changes = dict[Path, Any]  # The new values.
 Site = tuple[str, int, int]  # A function, its line, and how often that has been reached before.
 Received = dict[Site, list[tuple[Any, int]]]  # What each call sent, and its samples.
+Again = Callable[["Call", Received], Any]
 
 _DICTS, _LISTS = (dict, defaultdict), (list, deque)
 _DATA = ("train_dataset", "eval_dataset")
+_LOGGED = "_logged_in_loss"  # While a loss runs, the attribute that takes what it gives `log`.
 _LARGEST_DICT = 1000  # A larger one holds data, and is too slow to copy for every call.
 _MISSING: Any = object()
 _GATHERS = (
@@ -50,6 +55,7 @@ class Call:
         self.samples = samples
         self.sent: dict[Site, Any] = {}
         self.changes: Changes = {}
+        self.loss: Tensor | None = None
         self.outputs: Any = None
 
     def __eq__(self, other: object) -> bool:
@@ -90,19 +96,22 @@ class _SilentAccelerator:
         pass
 
     def _exchange(self, value: Any) -> tuple[list[Any], list[int]]:
-        # Calls are matched by source line and not by order, since one may skip a metric.
-        caller = sys._getframe(2)
-        line = caller.f_code.co_name, caller.f_lineno
-        site = *line, self._visits[line]
-        self._visits[line] += 1
+        site = _site_of(sys._getframe(2), self._visits)
         self._call.sent[site] = detached(value)
         parts = self._received.get(site, [(value, 1)])
         return [part for part, _ in parts], [samples for _, samples in parts]
 
 
+def _site_of(caller: FrameType, visits: Counter[tuple[str, int]]) -> Site:
+    """Calls are matched by source line and not by order, since one may skip a metric."""
+    line = caller.f_code.co_name, caller.f_lineno
+    visits[line] += 1
+    return *line, visits[line] - 1
+
+
 class SideEffects:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, strategy: Strategy) -> None:
+        self._trainer, self._strategy = trainer, strategy
         self._is_gathered: dict[Path, bool] = {}  # Whether it is made from gathered values.
 
     @contextlib.contextmanager
@@ -110,30 +119,55 @@ class SideEffects:
         """Notes in `call` what the code inside sends and changes, in place of doing it."""
         trainer = self._trainer
         silent = _SilentAccelerator(trainer.accelerator, call, received or {})
+        visits = Counter[tuple[str, int]]()
+
+        def log(logs: dict[str, Any], start_time: float | None = None) -> None:
+            site = _site_of(sys._getframe(1), visits)
+            getattr(trainer, _LOGGED).update({(site, name): value for name, value in logs.items()})
+
         with (
-            replaced(trainer, accelerator=silent),
+            replaced(trainer, accelerator=silent, log=log, **{_LOGGED: {}}),
             _taken_back(trainer) as call.changes,
         ):
             yield silent
 
-    def commit(
-        self, calls: Sequence[Call], is_whole: bool, again: Callable[[Call, Received], Any]
-    ) -> None:
+    def commit(self, calls: Sequence[Call], loss: Tensor, is_whole: bool, again: Again) -> None:
         """`again` runs the loss on one sample. With `is_whole`, a call saw all ranks' samples."""
+        logged: dict[tuple[Site, str], Any] = {}
+        with replaced(self._trainer, **{_LOGGED: logged}):
+            changes = self._of_all(calls, is_whole, partial(self._together, again))
+            _apply(self._trainer, changes | _copies_of_the_loss(calls, loss))
+        entries: dict[Site, dict[str, Any]] = {}
+        for (site, name), value in logged.items():
+            entries.setdefault(site, {})[name] = value
+        for entry in entries.values():
+            self._trainer.log(entry)
+
+    def _together(self, again: Again, call: Call, received: Received) -> Any:
+        """Sharded ranks run a model together, so each has to hear if another's call fails."""
+        ranks = self._strategy.lockstep
+        with ranks.sharing_errors(), ranks.stepping():
+            loss = ranks.attempt(partial(again, call, received))
+        if isinstance(loss, Failure):
+            raise torch.OutOfMemoryError(loss.text)
+        return loss
+
+    def _of_all(self, calls: Sequence[Call], is_whole: bool, again: Again) -> Changes:
+        """What one call on all their samples would have changed."""
+        ranks = self._strategy.lockstep
         messages = [(call.sent, call.samples) for call in calls]
         has_other_ranks = self._trainer.accelerator.num_processes > 1 and not is_whole
         if has_other_ranks and any(call.sent for call in calls):
             messages = moved(gather_object(on_host(messages)), self._trainer.args.device)
-        if len(messages) == 1 or not any(call.sent or call.changes for call in calls):
-            _apply(self._trainer, calls[0].changes)
-            return
+        if not ranks.any(len(messages) > 1 and any(call.sent or call.changes for call in calls)):
+            return calls[0].changes
         received: Received = {}
         for sent, samples in messages:
             for site, value in sent.items():
                 received.setdefault(site, []).append((value, samples))
         try:
             loss = again(last := Call(), received)
-            if received and not last.changes.keys() <= self._is_gathered.keys():
+            if ranks.any(received and not last.changes.keys() <= self._is_gathered.keys()):
                 self._find_gathered(last.changes, loss, received, again)
         except SplitWarning:
             raise
@@ -141,7 +175,7 @@ class SideEffects:
             last = Call()
             warnings.warn(_APPROXIMATE.format(type(error).__name__), stacklevel=2)
         paths = dict.fromkeys(path for call in (last, *calls) for path in call.changes)
-        _apply(self._trainer, {p: self._value(p, calls, last.changes) for p in paths})
+        return {path: self._value(path, calls, last.changes) for path in paths}
 
     def _value(self, path: Path, calls: Sequence[Call], last: Changes) -> Any:
         calls = [call for call in calls if path in call.changes]
@@ -155,16 +189,14 @@ class SideEffects:
         old = _holder(self._trainer, path).get(path[-1], inherited)
         return _merged(old, values, [call.samples for call in calls])
 
-    def _find_gathered(
-        self, changes: Changes, loss: Any, received: Received, again: Callable[..., Any]
-    ) -> None:
+    def _find_gathered(self, changes: Changes, loss: Any, received: Received, again: Again) -> None:
         """Finds what depends on gathered values, by running the loss with distorted ones.
 
         They are distorted upwards and downwards, so that one of the runs crosses any threshold.
         """
         self._is_gathered |= dict.fromkeys(changes.keys() - self._is_gathered.keys(), False)
         # Otherwise the Accumulator has seen how the loss uses what it gathers.
-        misses_ranks = self._trainer.args.world_size > 1 and not self._trainer.model.training
+        misses_ranks = self._trainer.args.world_size > self._strategy.size
         for distort in (
             lambda t: t + (torch.nan if t.is_floating_point() else 1000),
             lambda t: -1000 - 7 * t,
@@ -216,6 +248,20 @@ def _changes(path: Path, was: Any, now: Any, lent: dict[int, Any]) -> Iterator[t
         yield path, detached(now)
     elif type(now) is not type(was) or len(now) != len(was) or not _starts_with(now, was):
         yield path, now
+
+
+def _copies_of_the_loss(calls: Sequence[Call], loss: Tensor) -> Changes:
+    """What every call has set to its own loss becomes the exact `loss` of them all."""
+
+    def is_the_loss(path: Path, call: Call) -> bool:
+        value = call.changes.get(path)
+        return is_scalar(value) and not is_integer(value) and _is_same(value, call.loss)
+
+    return {
+        path: loss if isinstance(value, Tensor) else loss.item()
+        for path, value in calls[0].changes.items()
+        if all(is_the_loss(path, call) for call in calls)
+    }
 
 
 def _apply(owner: Any, changes: Changes) -> None:

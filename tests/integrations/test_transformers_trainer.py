@@ -191,6 +191,22 @@ def test_what_compute_loss_notes_on_the_trainer_counts_once(tmp_path):
     torch.testing.assert_close(split.notes, stock.notes)
 
 
+@pytest.mark.parametrize(("grad_accum", "joined"), [(1, 1), (5, 1), (RETRIED, 2)])
+def test_what_compute_loss_logs_is_logged_once_a_step(grad_accum, joined, tmp_path):
+    class Logging(transformers.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            loss, mask = super().compute_loss(model, inputs, **kwargs), inputs["attention_mask"]
+            self.log({"own loss": loss.item(), "filled": mask.double().mean().item()})
+            longest = self.accelerator.gather(mask.sum(1)).max().item()
+            self.log({"tokens": int(mask.sum()), "longest": longest, "of": self.state.global_step})
+            return loss
+
+    options = {"grad_accum": grad_accum, "memory_limit": "600KiB" if joined > 1 else None}
+    trainers = assert_runs_alike(Logging, tmp_path, options, joined)
+    got, expected = (trainer.state.log_history[:-1] for trainer in trainers)
+    assert got == [pytest.approx(entry, rel=FLOAT32) for entry in expected]
+
+
 def test_a_loss_that_cannot_run_once_more_for_its_logs_still_trains(tmp_path):
     class Demanding(transformers.Trainer):
         tokens = 0
@@ -357,10 +373,11 @@ def test_data_parallel_is_refused(tmp_path, monkeypatch):
         AutoAccumTrainer(build("LlamaForCausalLM"), training_arguments(tmp_path, 4))
 
 
-def test_a_backend_with_its_own_backward_is_refused(tmp_path, monkeypatch):
-    backend = accelerate.DistributedType.MEGATRON_LM
+@pytest.mark.parametrize("name", ["DeepSpeed", "MEGATRON_LM"])
+def test_a_backend_with_its_own_backward_is_refused(name, tmp_path, monkeypatch):
+    backend = accelerate.DistributedType[name.upper()]
     monkeypatch.setattr(accelerate.Accelerator, "distributed_type", backend)
-    with pytest.raises(ValueError, match="MEGATRON_LM"):
+    with pytest.raises(ValueError, match=name):
         AutoAccumTrainer(build("LlamaForCausalLM"), training_arguments(tmp_path, 4))
 
 

@@ -73,9 +73,9 @@ def _trl(name, options, model, data, folder, batch_size, settings, **keywords):
     return combined(getattr(trl, f"{name}Trainer"), options)(model, args=args, **keywords)
 
 
-def sft(folder, options=None, batch_size=12, rows=24, **settings):
+def sft(folder, options=None, batch_size=12, rows=24, model=None, **settings):
     data = table(rows, prompt=8, completion=24)
-    return _trl("SFT", options, llama(), data, folder, batch_size, settings)
+    return _trl("SFT", options, model or llama(), data, folder, batch_size, settings)
 
 
 def dpo(folder, options=None, batch_size=12, rows=24, **settings):
@@ -132,11 +132,14 @@ def outcome(trainer):
     before = weights(trainer.model).cpu()
     trainer.train()
     trainer.evaluate()
-    logs = [
+    return weights(trainer.model).cpu() - before, logs_of(trainer)
+
+
+def logs_of(trainer):
+    return [
         {name: value for name, value in entry.items() if not name.endswith(UNCOMPARED)}
         for entry in trainer.state.log_history
     ]
-    return weights(trainer.model).cpu() - before, logs
 
 
 def measured(trainer):
