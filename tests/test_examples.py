@@ -144,3 +144,30 @@ def test_lora_trains_only_the_adapter_on_trimmed_rows():
     assert history.steps[-1].loss < history.steps[0].loss
     assert torch.equal(weights(model.get_input_embeddings()), frozen)
     assert len({samples for samples, _ in passes[-history.steps[-1].grad_accum :]}) > 1
+
+
+def test_chat_trains_an_adapter_and_answers_in_order_under_a_limit(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    script = example("chat", "trl")
+    from tests.integrations.trainers import llama, tokenizer
+
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 64)
+    words, model = tokenizer(), llama()
+    words.padding_side = "left"
+    words.chat_template = "{% for message in messages %} {{ message.content }}{% endfor %}"
+    orders = [
+        {
+            "prompt": [{"role": "user", "content": f"w{row + 2} w3" + " w4" * (row % 3)}],
+            "completion": [{"role": "assistant", "content": "w5 w6 w7"}],
+        }
+        for row in range(16)
+    ]
+    frozen = weights(model.get_input_embeddings())
+    model = script.train(model, words, orders, "300KiB", str(tmp_path))
+    assert "micro-batches" in caplog.text
+    assert torch.equal(weights(model.get_input_embeddings()), frozen)
+    assert all(p.any() for name, p in model.named_parameters() if "lora_B" in name)
+    expected = script.answers(model, words, orders, "1GiB")
+    assert script.answers(model, words, orders, "150KiB") == expected
+    assert "prediction split" in caplog.text
+    assert len(set(expected)) > 1
