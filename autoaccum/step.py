@@ -259,7 +259,7 @@ class Step:
             counted = Learned({"overheads": {kind: search.overhead(batch, padding)}})
             self.facts = counted.applied_to(self.facts)
         groups = group(overhead=self.facts.overheads[kind])
-        return groups and Cut(batch, groups.split, groups.rows, padding)
+        return groups and Cut(batch, groups.split, groups.rows, groups.padding)
 
     def _padding_to_trim(self, batch: Batch) -> Padding | None:
         if batch not in self._paddings:

@@ -48,12 +48,15 @@ class Sequences(NamedTuple):
     stops: np.ndarray
     reads_padding: np.ndarray  # Whether a row's first label is predicted from its left padding.
     has_masked_row: bool  # One that is all masked attends to all of its padding.
+    is_rounded: bool = True  # Whether a micro-batch's width is.
 
     @property
     def sides(self) -> tuple[bool, bool]:
         return bool(self.starts.any()), bool((self.stops < self.width).any())
 
     def rounded(self, widths: Any) -> Any:
+        if not self.is_rounded:
+            return widths
         return np.minimum(_WIDTHS[_WIDTHS.searchsorted(widths)], self.widest)
 
 

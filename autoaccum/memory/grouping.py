@@ -24,6 +24,7 @@ _COUNTS_PER_WIDTH = 4
 class Groups(NamedTuple):
     rows: list[Rows]  # The longest first, so that an OOM comes early.
     split: Split  # The plain cut whose micro-batches are about as large.
+    padding: Padding  # It trims them.
 
 
 class _Candidates(NamedTuple):
@@ -40,6 +41,10 @@ def group_by_length(
     """Groups padded rows into the micro-batches that cost least, none with more elements than one
     of `split`. Each costs its tokens and `overhead` more. None if the plain cut is as good."""
     samples, order = batch.samples, np.argsort(-padding.lengths(), kind="stable")
+    if split.parts >= samples > 1 and most_rows != 1:
+        # Memory is at its shortest, so no row may be wider than a loop over single rows has it.
+        tight = [group._replace(is_rounded=False) for group in padding.groups]
+        return Groups([[row] for row in order.tolist()], split, padding._replace(groups=tight))
     most_rows = 1 if split.parts >= samples else min(most_rows or samples, samples)
     most_load = ceil_div(samples, split.parts) * batch.unit_size * (1 + 1e-9)
     choices: list[list[tuple[int, int, float]]] = [[] for _ in range(samples)]
@@ -71,7 +76,7 @@ def group_by_length(
         rows = [slice(0, samples)]
     # So that an OOM halves what really ran, and not a budget that it was far below.
     parts = min(int(samples * batch.unit_size / largest), samples // 2)
-    return Groups(rows, split._replace(parts=max(split.parts, parts)))
+    return Groups(rows, split._replace(parts=max(split.parts, parts)), padding)
 
 
 def _candidates(
