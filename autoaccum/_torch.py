@@ -6,6 +6,8 @@ import functools
 import operator
 import sys
 import threading
+import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _python_dispatch, _pytree
 
 Context = contextlib.AbstractContextManager[Any]
 NOTHING: Context = contextlib.nullcontext()
@@ -153,6 +156,131 @@ def outside_our_modes() -> Iterator[None]:
         yield
 
 
+# The dispatcher.
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise torch.compile silently runs the model uncompiled.
+
+
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+without_dispatch = _C._DisableTorchDispatch
+map_only = _pytree.tree_map_only
+
+
+@contextlib.contextmanager
+def below_autograd(modes: list[Any]) -> Iterator[None]:
+    """The state inside `__torch_dispatch__`, with only these dispatch `modes` further below."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_python_dispatch._disable_current_modes())
+        for mode in modes:
+            _python_dispatch._push_mode(mode)
+            stack.callback(_python_dispatch._pop_mode)
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            without_modes(),
+            _C._DisableAutocast(),
+            _C._DisableFuncTorch(),
+            _C._AutoDispatchBelowADInplaceOrView(),
+            _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False),
+        ):
+            yield
+
+
+def is_operator(func: Any) -> bool:
+    return isinstance(func, torch._ops.OpOverload)
+
+
+def is_composite(func: Any) -> bool:
+    """Whether it has no kernels but a recipe of other operators."""
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, func.name())
+    is_known = _C._dispatch_has_kernel(func.name())
+    return is_known and has("CompositeImplicitAutograd") and not has("CPU")
+
+
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that a call changes. BatchNorm's schemas do not name its running statistics."""
+    parameters = func._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    names = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+    names += ["running_mean", "running_var"] * bool(given.get("training"))
+    values = (given.get(name) for name in names)
+    items = (item for value in values for item in (value if type(value) is list else [value]))
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Inside, operators give tensors with the shapes, strides and devices of real ones."""
+    with _python_dispatch._disable_current_modes(), _fake_mode():
+        yield
+
+
+def _fake_mode() -> Context:
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
+    return torch.get_device_module(device).default_generators[device.index]
+
+
+# Tensors without memory.
+
+
+def without_memory(kind: Any, spec: Any, device: torch.device, nbytes: int) -> Any:
+    """An instance of a subclass of `Tensor`, whose storage claims to have so many bytes."""
+    shape, stride, offset, dtype = spec
+    tensor = Tensor._make_wrapper_subclass(
+        kind, shape, stride, offset, dtype=dtype, device=device, storage_size=nbytes
+    )
+    _C._set_throw_on_mutable_data_ptr(tensor)  # Or an extension would write to a null pointer.
+    return tensor
+
+
+def storage_id(tensor: Tensor) -> int:
+    return _C._storage_id(tensor) if _C._has_storage(tensor) else 0
+
+
+def may_have_numpy_alias(tensor: Tensor) -> bool:
+    """Sharing memory with an array fixes a storage's size. So does loading a weight by `mmap`."""
+    is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    return tensor.is_cpu and not is_weight and not tensor.untyped_storage().resizable()
+
+
+def inference_like(tensor: Tensor) -> Context:
+    is_inference = tensor.is_inference()
+    is_same = is_inference == torch.is_inference_mode_enabled()
+    return NOTHING if is_same else torch.inference_mode(is_inference)
+
+
+def revived(ref: "weakref.ref[Any]") -> Any:
+    """A tensor from a weak reference, also if only C++ has been holding it."""
+    if (tensor := ref()) is not None:
+        tensor._fix_weakref()
+    return tensor
+
+
+def swap(first: Tensor, second: Tensor, attributes: tuple[str, ...]) -> None:
+    """Each Python object becomes the other's tensor. Autograd keeps the tensors that it has."""
+    try:
+        _C._swap_tensor_impl(first, second)
+    except RuntimeError:  # It declines for a tensor that C++ refers to weakly.
+        return
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    vars(second).update({name: vars(first).pop(name) for name in attributes})
+
+
 # Modules.
 
 hook_tables = operator.attrgetter(
@@ -175,6 +303,23 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
 
 def parameters_in(modules: list[nn.Module]) -> list[Tensor]:
     return [p for module in modules for p in module._parameters.values() if p is not None]
+
+
+def modules_being_called() -> list[nn.Module]:
+    """Those whose calls this thread is inside, from the innermost out."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _CALL)
+    return [_first_argument(frame) for frame in frames]
+
+
+_CALL = nn.Module._call_impl.__code__
+
+
+def _first_argument(frame: Any) -> Any:
+    variables = frame.f_locals
+    module = variables["self"]
+    if type(variables) is dict and sys.gettrace() is None:  # A copy, which would hold the inputs.
+        variables.clear()
+    return module
 
 
 def is_torchs_own(module: nn.Module) -> bool:
@@ -225,11 +370,10 @@ class _CallHook:
             model = thread.model
             if model and id(module) not in model.inside and model.is_stranger(module):
                 return functools.partial(model.first_call, module)
-            for interceptor in reversed(interceptors):
-                if interceptor.is_listening() and UNHEARD not in module.__dict__:
-                    return functools.partial(interceptor.call, module)
             if thread.mode is not None:
                 return functools.partial(thread.mode.call_module, module)
+            if interceptors:
+                return functools.partial(intercepted_call, module)
         return module.__dict__.get(_COMPILED_CALL)
 
     def __set__(self, module: Any, value: Any) -> None:
@@ -256,7 +400,17 @@ def stop_listening(listener: object) -> None:
             setattr(nn.Module, _COMPILED_CALL, None)
 
 
+def intercepted_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return call_as_usual(module, args, kwargs)
+
+
 def call_as_usual(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Unless whole-batch mode answers the call."""
+    for interceptor in reversed(interceptors):
+        if interceptor.is_listening() and UNHEARD not in module.__dict__:
+            if (outputs := interceptor.call(module, args, kwargs)) is not NotImplemented:
+                return outputs
+            break
     return (module.__dict__.get(_COMPILED_CALL) or module._call_impl)(*args, **kwargs)
 
 
@@ -280,6 +434,7 @@ def hide_from_compiler(function: Any, with_callees: bool = True) -> None:
 
 hide_from_compiler(_CallHook.__get__)
 hide_from_compiler(call_as_usual, with_callees=False)
+hide_from_compiler(intercepted_call, with_callees=False)
 
 
 def uncompiled() -> Context:
@@ -320,9 +475,3 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 def with_gradients() -> Context:
     """Undoes a caller's `no_grad` or `inference_mode`."""
     return NOTHING if torch.is_grad_enabled() else torch.inference_mode(False)
-
-
-def autocast_as_now(device: torch.device) -> Callable[[], Context]:
-    kind = device.type
-    state = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    return functools.partial(torch.autocast, *state, cache_enabled=False)

@@ -16,7 +16,7 @@ from autoaccum.batch.split import Batch, MicroBatch
 from autoaccum.facts import Doubt, Facts, Form, Learned, Lesson, Unchecked
 from autoaccum.loss.inspection import declared_form
 from autoaccum.loss.means import Number
-from autoaccum.loss.objective import SAMPLES, SHOWN, Objective, Recording
+from autoaccum.loss.objective import Objective, Recording
 from autoaccum.loss.record import INPUT, LOSS, UNSEEN, Record
 from autoaccum.loss.tape import (
     BRANCHES,
@@ -111,14 +111,17 @@ class Sums:
         few = min(model.running or 2, batch.samples, 2)
         rows = slice(0, batch.samples if batch.refusal else few)
         now = model.snapshot()
-        with torch.enable_grad() if then else self._objective.forward_only(facts.differentiates):
-            recording, lesson = self._read(model.copy_of(batch, rows), answers)
-        if not lesson and self.form and self.form.signature != self.totals.form.signature:
-            lesson = _OTHER_BRANCH
-        if not lesson and then:
-            then()
-        if recording:
-            recording.recorder.release()
+        forward_only = self._objective.forward_only(facts.differentiates)
+        with model.saving():
+            with torch.enable_grad() if then else forward_only:
+                recording, lesson = self._read(model.copy_of(batch, rows), answers)
+            if not lesson and self.form and self.form.signature != self.totals.form.signature:
+                lesson = _OTHER_BRANCH
+            if not lesson and then:
+                then()
+            if recording:
+                recording.recorder.release()
+            del recording
         self._strategy.reset()
         now.restore()
         return lesson
@@ -162,8 +165,7 @@ class Sums:
                 raise
             return None, Unchecked(batch, rows, error=error)
         without = frozenset() if objective.trains else facts.unsummed
-        counts = _by_samples(recording) if attempt.plan.mode is Mode.APPROXIMATE else {}
-        record = recording.read(counts, without)
+        record = recording.read({}, without)
         if (form := facts.forms.get(record.key) or declared_form(record)) is None:
             outline, seen = recording.outline(), record
             if outline in facts.counts:
@@ -180,8 +182,18 @@ class Sums:
         return recording, None
 
 
-def _by_samples(recording: Recording) -> dict[str, str]:
-    return dict.fromkeys(recording.returned.named, SAMPLES) | {LOSS: SHOWN}
+def run_once(
+    attempt: Attempt, run: Callable[[MicroBatch], Result], backward: Backward | None
+) -> Result | Lesson:
+    """For a step whose loss sees all of its samples in one call, which `run` makes."""
+    if attempt.plan.joined:
+        return attempt.plan.joined.run(attempt, run, backward)
+    for batch in attempt.micro_batches():
+        result = run(batch)
+        attempt.end(batch)
+        if result.outputs is not None:
+            attempt.outputs.add(result.outputs, batch.samples)
+    return result._replace(outputs=None)
 
 
 def own_outputs(call: Callable[[], Any]) -> tuple[Any, Any]:
@@ -200,17 +212,15 @@ class _Training:
     def probe(self, micro_batch: MicroBatch, facts: Facts) -> None:
         self.run_whole(micro_batch)
 
-    def run_whole(self, batch: MicroBatch, weight: float = 1.0, then: Any = None) -> Result:
-        """Plain forward and backward. Between them, `then(loss, outputs)` gives the outputs."""
-        objective, backward = self._objective, self._backward
-        returned = objective.call(batch)
-        loss = returned.loss()
-        outputs = then(loss, returned.outputs) if then else returned.outputs
+    def run_whole(self, batch: MicroBatch) -> Result:
+        """Plain forward and backward."""
+        returned = self._objective.call(batch)
+        loss, outputs = returned.loss(), returned.outputs
         values = returned.values(loss)
         del returned  # A named loss's graph may hold activations that backward would not free.
         if loss.requires_grad:
-            backward.adopt_leaves([loss])
-            backward.run([(loss, weight)])
+            self._backward.adopt_leaves([loss])
+            self._backward.run([(loss, 1.0)])
         return Result(batch.samples, values, loss.requires_grad, outputs)
 
     def _push(
@@ -241,14 +251,8 @@ class Train(_Training):
 
     def run(self, attempt: Attempt) -> Result | Lesson:
         mode = attempt.plan.mode
-        if mode is Mode.UNSPLIT:
-            for batch in attempt.micro_batches():
-                result = self.run_whole(batch)
-                if result.outputs is not None:
-                    attempt.outputs.add(result.outputs, batch.samples)
-            return result._replace(outputs=None)
-        if mode is Mode.WHOLE_BATCH:
-            return attempt.plan.whole.train(attempt, self.run_whole, self._backward)
+        if mode is Mode.UNSPLIT or mode is Mode.WHOLE_BATCH:
+            return run_once(attempt, self.run_whole, self._backward)
         sums = Sums(attempt, self._objective)
         self._guess: Slopes = {}
         self._solution: Solution | None = None

@@ -24,14 +24,14 @@ from autoaccum.loss.objective import ComputeLoss, Objective, choose_loss
 from autoaccum.loss.record import LOSS
 from autoaccum.memory.budget import Budget
 from autoaccum.memory.oom import outlasting_oom
-from autoaccum.memory.planner import Planner, required_parts
+from autoaccum.memory.planner import Planner
 from autoaccum.memory.probe import Cost
 from autoaccum.messages import CLOSED, Messages
 from autoaccum.model import TrackedModel
 from autoaccum.predict import Function, Predict
 from autoaccum.step import NeedsItsBatch, Step, Task
 from autoaccum.types import Auto, Size, StepReport, TwoStage, as_list, parse_grad_accum
-from autoaccum.whole_batch.two_stage import EvaluateInStages, TrainInStages
+from autoaccum.whole_batch.two_stage import Staged
 
 _NO_BATCHES = "There are no batches. Is the loader empty, or an iterator used up?"
 
@@ -49,11 +49,11 @@ class Accumulator:
         grad_accum: "auto", `Auto(...)`, or a fixed number of micro-batches that is never retried.
         memory_limit: Bytes, a size such as "6GB", or a fraction of the device.
         reduction: "mean" or "sum" over the samples, in place of a check of the loss.
-            "whole" runs the loss once on the whole batch, and splits the module calls inside it.
+            "whole" runs the loss once on the whole batch, and computes its tensors in chunks.
         split_batch: `split_batch(batch)` gives the number of samples and a function that takes a
             slice of them.
-        batchnorm_group: Makes BatchNorm normalise fixed groups of this many samples. "batch"
-            keeps each batch whole, and saves memory in other ways.
+        batchnorm_group: Makes BatchNorm normalise fixed groups of this many samples, which is
+            faster to split. By default, and with "batch", it normalises the whole batch.
         precision: "bf16" or "fp16" runs forward passes under autocast.
         scaler: A `GradScaler`. Unscaling and stepping stay with the caller.
         optimizers: Only so that a step can leave room for their state and their own step.
@@ -91,20 +91,18 @@ class Accumulator:
             )
         self.strategy = strategy = strategy_for(model)
         self._model = TrackedModel(strategy.unwrap(model), batchnorm_group, precision)
-        group = None if isinstance(batchnorm_group, str) else batchnorm_group or 1
-        if group is None and required_parts(self._setting, 2**62, 1) > 1:
-            raise ValueError(
-                '`batchnorm_group="batch"` never cuts a batch. Leave out `max_microbatch_size` or '
-                "the number for `grad_accum`, or give a size for the groups."
-            )
+        group = self._model.batchnorm.group if self._model.batchnorm else 1
         self.reader = BatchReader(split_batch, group, _config_of(model))
         self._optimizers, self._limit, self._scaler = as_list(optimizers), memory_limit, scaler
-        self._in_stages = isinstance(loss, TwoStage)
-        if (self._in_stages or reduction == "whole") and strategy.is_sharded:
-            name = "`TwoStage`" if self._in_stages else '`reduction="whole"`'
+        in_stages = isinstance(loss, TwoStage)
+        if (in_stages or reduction == "whole") and strategy.is_sharded:
+            name = "`TwoStage`" if in_stages else '`reduction="whole"`'
             raise ValueError(f"{name} cannot be retried safely. {CLOSED['FSDP2']}.")
         self._objectives = [
-            Objective(self._model, loss, reduction, trains) for trains in (True, False)
+            Objective(self._model, Staged(loss, trains), "whole", trains)
+            if isinstance(loss, TwoStage)
+            else Objective(self._model, loss, reduction, trains)
+            for trains in (True, False)
         ]
         for objective in self._objectives:
             objective.has_pairs = self._HAS_PAIRS
@@ -136,9 +134,8 @@ class Accumulator:
         with self.strategy.sharing_errors(), with_gradients(), eval_mode(self._model.module):
             self._begin(batches)
             task, outputs = self._tasks["evaluation"], Outputs()
-            kind = EvaluateInStages if self._in_stages else Evaluate
             is_one = isinstance(batches, list | tuple) and len(batches) == 1
-            work = kind(self._objectives[1], on_outputs is not None, is_stream=not is_one)
+            work = Evaluate(self._objectives[1], on_outputs is not None, is_stream=not is_one)
             parts = task, self._model, self.strategy, self.reader, outputs
             with Step(*parts, is_stream=not is_one, hands_over_outputs=work.wants_outputs) as step:
                 for own in step.each_batch(iter(without_padding(batches, self.strategy))):
@@ -197,7 +194,9 @@ class Accumulator:
         """In words, how training runs its loss."""
         facts = self._tasks["training"].facts
         if facts.whole_batch:
-            return f"The loss runs whole, with its module calls split, because {facts.whole_batch}."
+            return f"The loss runs in whole-batch mode, because {facts.whole_batch}."
+        if self._model.needs_whole_batch():
+            return "The loss runs in whole-batch mode, for the statistics of the whole batch."
         if facts.sums_first:
             return "The loss is a function of sums, which are taken in a pass of their own."
         return "It runs in one pass, as a function of sums." if facts.forms else ""
@@ -208,13 +207,16 @@ class Accumulator:
         strategy.memory = budget.memory
         automatic = setting if isinstance(setting, Auto) else Auto(trim_padding=False)
         planners = {
-            "training": Planner(setting, budget, self.reader.group or 1, "grad_accum"),
+            "training": Planner(setting, budget, self.reader.group, "grad_accum"),
             "evaluation": Planner(automatic, budget, 1, "evaluation split"),
             "prediction": Planner(automatic, budget, 1, "prediction split"),
         }
         self._tasks = {
             name: Task(
-                planner, objective, Messages(self._HOW_TO_DECLARE, strategy.where, self._IS_QUIET)
+                model,
+                planner,
+                objective,
+                Messages(self._HOW_TO_DECLARE, strategy.where, self._IS_QUIET),
             )
             for (name, planner), objective in itertools.zip_longest(
                 planners.items(), self._objectives
@@ -237,7 +239,7 @@ class Accumulator:
         )
 
     def _training_pass(self) -> Pass:
-        return (TrainInStages if self._in_stages else Train)(self._objectives[0], self._backward)
+        return Train(self._objectives[0], self._backward)
 
     def _train_in_hand(self, batches: Any) -> StepReport:
         if not batches and self.strategy.size == 1:

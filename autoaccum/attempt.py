@@ -32,9 +32,7 @@ class Mode(enum.Enum):
     UNSPLIT = enum.auto()  # There is only one in the whole step, or there is no loss.
     ONE_PASS = enum.auto()  # The loss is a function of sums, which are added up on the way.
     SUMS_FIRST = enum.auto()  # The same, after a forward pass that only takes the sums.
-    WHOLE_BATCH = enum.auto()  # The loss runs once, and its module calls are cut.
-    TWO_STAGE = enum.auto()  # The same, cut where the user says.
-    APPROXIMATE = enum.auto()  # The whole batch is needed and does not fit. Each part is a mean.
+    WHOLE_BATCH = enum.auto()  # The loss runs once on all samples, under lazy rows.
 
 
 class Cut(NamedTuple):
@@ -45,6 +43,11 @@ class Cut(NamedTuple):
     rows: Sequence[Rows]  # The samples of each micro-batch.
     padding: Padding | None = None  # If each is trimmed.
     prefetch: bool = False
+    chunks: int = 1  # Of its large tensors, if it runs as one micro-batch under lazy rows.
+
+    @property
+    def parts(self) -> int:
+        return max(len(self.rows), self.chunks)
 
 
 class Plan(NamedTuple):
@@ -53,7 +56,8 @@ class Plan(NamedTuple):
     saving: int = 0
     idle: int = 0  # Further micro-batches of weight 0, which keep step with the other ranks.
     is_careful: bool = False  # Whether the step has had a check, and so may wait for the device.
-    whole: Any = None  # In whole-batch mode, the `WholeBatch`.
+    runner: Any = None  # The `Runner` of `whole_batch/`, for cuts that have chunks.
+    joined: Any = None  # What runs the loss on the samples of all ranks, or in two stages.
 
 
 class Result(NamedTuple):
@@ -89,12 +93,35 @@ class Attempt:
         start: Snapshot,
         outputs: Outputs,
         before_each: Callable[[], None] | None,
+        backward: "Backward | None" = None,
     ) -> None:
+        self._backward = backward
+        self._lazy: Any = None  # The context of the running micro-batch, if it has lazy rows.
         self.plan, self.facts, self.model, self.strategy = plan, facts, model, strategy
         self.start, self.outputs, self._before_each = start, outputs, before_each
         self.cut: Cut | None = None  # The one that is running.
         self.left = 0  # The micro-batches that follow the one that is running.
         self.compilations = facts.compilations  # That trimmed widths have caused.
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """If a pass has left a micro-batch early, what is lazy in it is never computed."""
+        if self._lazy:
+            lazy, self._lazy, error = self._lazy, None, error or GeneratorExit()
+            lazy.__exit__(type(error), error, error.__traceback__)
+
+    def _enter(self, lazy: _torch.Context) -> Any:
+        rows, self._lazy = lazy.__enter__(), lazy
+        return rows
+
+    def end(self, micro_batch: MicroBatch) -> None:
+        """Afterwards its gradients and its results are real."""
+        micro_batch.data = None  # Or the caller's loop would hold it beside the next.
+        if self._lazy:
+            lazy, self._lazy = self._lazy, None
+            lazy.__exit__(None, None, None)
 
     def micro_batches(self, duplicate: bool = False) -> Iterator[MicroBatch]:
         """Brings them to the device one at a time. Duplicates are safe from changes in place."""
@@ -112,13 +139,22 @@ class Attempt:
                     self._before_each()
                 self.left, model.running = self.left - 1, count_rows(rows)
                 trim, graphs = padding and padding.trim(rows), padding and _torch.graphs_compiled()
-                data = (
-                    next(early) if early else batch.on_device(rows, model.device, duplicate, trim)
-                )
+                if cut.chunks > 1:
+                    runner, chunks = self.plan.runner, batch.cut(cut.chunks)
+                    running = runner.running(self, batch.samples, chunks, self._backward)
+                    data = runner.data_of(batch, self._enter(running), duplicate)
+                else:
+                    data = (
+                        next(early)
+                        if early
+                        else batch.on_device(rows, model.device, duplicate, trim)
+                    )
+                    if self.plan.saving:
+                        self._enter(model.saving())
                 micro_batch = MicroBatch(data, model.running, batch, rows)
                 del data
                 yield micro_batch
-                micro_batch.data = None  # Or the caller's loop would hold it beside the next.
+                self.end(micro_batch)
                 self.compilations += bool(padding) and graphs != _torch.graphs_compiled()
             if self.outputs:
                 self.outputs.end_batch(batch, cut.rows)
@@ -175,7 +211,7 @@ class Backward:
         # The finest split is run just as a plain loop would run it.
         self._can_go_finer = is_cut = False
         for cut in plan.cuts:
-            self._can_go_finer |= not cut.batch.refusal and len(cut.rows) < cut.batch.units
+            self._can_go_finer |= not cut.batch.refusal and cut.parts < cut.batch.units
             is_cut |= len(cut.rows) > 1
         if self.grads.held:
             self.grads.fold_held()
@@ -200,6 +236,8 @@ class Backward:
             grads.append(seed if scaler is None else scaler.scale(seed))
         if not roots:
             return
+        if splitter := self._model.splitter:
+            splitter.require_no_leaks(roots)
         if self._strategy.is_sharded:
             extra = self._strategy.extra_roots()
             roots, grads = roots + extra, grads + list(map(torch.zeros_like, extra))

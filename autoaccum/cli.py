@@ -39,7 +39,7 @@ class Settings:
     depth: int = 20
     image_size: int = 32
     batch_size: int = 2048
-    batchnorm_group: int | str = 32
+    batchnorm_group: int | None = None
     duration: str | int = "1ep"
     learning_rate: float = 0.1
     seed: int = 42
@@ -48,7 +48,7 @@ class Settings:
     probe: bool = True
 
 
-DIGITS = Settings(image_size=16, batch_size=256, batchnorm_group=16, duration="8ep")
+DIGITS = Settings(image_size=16, batch_size=256, duration="8ep")
 DIGITS_LIMIT = "24MiB"
 
 # The limit suits this one job, and on a GPU the libraries' workspaces alone would exceed it.
@@ -127,8 +127,7 @@ def _trainer(settings: Settings, data: Data, duration: Duration) -> Trainer:
         grad_accum=Auto(probe=settings.probe),
         device=settings.device,
         memory_limit=settings.memory_limit,
-        # Without groups, BatchNorm would make the result depend on the split.
-        batchnorm_group=settings.batchnorm_group or None,
+        batchnorm_group=settings.batchnorm_group,
     )
 
 
@@ -144,11 +143,10 @@ def _describe(settings: Settings, data: Data, trainer: Trainer) -> dict[str, str
     size, group, limit = settings.image_size, settings.batchnorm_group, settings.memory_limit
     images = f"{len(data.train):,} to train on, {len(data.test):,} to test"
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    grouping = "over all of it" if group == "batch" else f"in groups of {group}"
     return {
         "Data": "\n".join(map(_one_line, [f"{data.name}: {images}", *data.notes])),
         "Model": f"ResNet-{settings.depth}, {data.classes} classes, {size}x{size} pixels",
-        "Batch": f"{settings.batch_size}" + (f", BatchNorm {grouping}" if group else ""),
+        "Batch": f"{settings.batch_size}" + (f", BatchNorm in groups of {group}" if group else ""),
         "Device": f"{trainer.device}"
         + (f", {ranks} ranks" if ranks > 1 else "")
         + (f", memory limit {limit}" if limit else ", no memory limit"),
@@ -238,8 +236,8 @@ def _at_least(least: int) -> Callable[[str], int]:
     return parse
 
 
-def _group(text: str) -> int | str:
-    return text if text == "batch" else _at_least(0)(text)
+def _group(text: str) -> int | None:
+    return None if text == "batch" else _at_least(0)(text) or None
 
 
 def _learning_rate(text: str) -> float:
@@ -294,7 +292,6 @@ def _parser() -> argparse.ArgumentParser:
         ("depth", "N", _at_least(8), "the ResNet's layers: 20, 32, 44, 56 or another 6n + 2"),
         ("image_size", "PIXELS", _at_least(8), "the side that images are resized to"),
         ("batch_size", "N", _at_least(1), "images per optimizer step, on all devices together"),
-        ("batchnorm_group", "N", _group, 'images normalised together, or "batch"; 0 for a part'),
         ("duration", "LENGTH", _duration, 'epochs, as "3ep", or optimizer steps, as "50ba"'),
         ("learning_rate", "RATE", _learning_rate, "the highest rate of the schedule"),
         ("seed", "N", _at_least(0), "for the weights and the order of the images"),
@@ -303,6 +300,12 @@ def _parser() -> argparse.ArgumentParser:
     for name, metavar, kind, text in flags:
         flag = f"--{name.replace('_', '-')}"
         demo.add_argument(flag, metavar=metavar, type=kind, help=f"{text} {_default(name)}")
+    demo.add_argument(
+        "--batchnorm-group",
+        metavar="N",
+        type=_group,
+        help='images normalised together, which is faster to split (default: "batch", all of them)',
+    )
     demo.add_argument(
         "--memory-limit",
         metavar="SIZE",

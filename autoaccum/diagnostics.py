@@ -122,7 +122,7 @@ def estimate_memory(
         memory = parse_size(memory_limit, budget.memory.total())
 
     samples, room = int(batch_size or sample.samples), memory - resident - missing
-    group = min(reader.group or samples, samples)
+    group = min(reader.group, samples)
     units, costs = count_groups(samples, group), accumulator.costs(batch)
     cost, saving = next(costs)
     setting = parse_grad_accum(options.get("grad_accum", "auto"))
@@ -132,7 +132,7 @@ def estimate_memory(
         capacity, saving = min(units_within(following[0], room) / group, 1), following[1]
     parts = max(
         parts_for(units, capacity * (1 - headroom), group),
-        required_parts(setting, units, reader.group or 1),
+        required_parts(setting, units, reader.group),
     )
     at_update = resident + missing + gradients + step_temporary_bytes(budget.optimizers)
     fits = capacity >= 1 and at_update <= memory
@@ -172,10 +172,6 @@ def _measured_state(optimizer: Optimizer) -> int:
 _RANDOMNESS = (
     "dropout or other random numbers. Each micro-batch draws its own, so the update is the same "
     "in distribution and nothing needs to change"
-)
-_BATCHNORM = (
-    "BatchNorm, which sees one micro-batch at a time. Pass `batchnorm_group=`, or put those "
-    "layers in eval mode"
 )
 _COUNT = (
     "a wrong count: the micro-batches are right but their weights are not. Return "
@@ -247,10 +243,6 @@ class _Verifier:
             raise ValueError(
                 "`verify` runs in one process. Give it the model before it is wrapped."
             )
-        if accumulator.reader.group is None:
-            raise ValueError(
-                '`batchnorm_group="batch"` cuts no batch, so there is nothing to verify.'
-            )
         # The reference has a view of the model of its own, and shares nothing with the split step.
         group, precision = options.get("batchnorm_group"), options.get("precision", "fp32")
         self._model = TrackedModel(model, group, precision)
@@ -305,17 +297,10 @@ class _Verifier:
 
     def causes(self) -> Iterator[str]:
         controlled = self.errors(Deterministic())
-        exact_when_controlled = self.passes(controlled)
-        for cause, mode in (
-            (_RANDOMNESS, Deterministic(randomness=False)),
-            (_BATCHNORM, Deterministic(batchnorm=False)),
-        ):
-            errors = self.errors(mode)
-            if not self.passes(errors) and not math.isclose(
-                max(errors), max(controlled), rel_tol=1e-3
-            ):
-                yield cause
-        if not exact_when_controlled:
+        errors = self.errors(Deterministic(randomness=False))
+        if not (self.passes(errors) or math.isclose(max(errors), max(controlled), rel_tol=1e-3)):
+            yield _RANDOMNESS
+        if not self.passes(controlled):
             with Deterministic():
                 yield self._cause_in_loss()
 

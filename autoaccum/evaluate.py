@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from autoaccum._torch import NOTHING
-from autoaccum.accumulate import Sums
+from autoaccum.accumulate import Sums, run_once
 from autoaccum.attempt import Attempt, Mode, Result
 from autoaccum.batch.containers import detached, on_host
 from autoaccum.batch.merge import Outputs
@@ -54,9 +54,9 @@ class Evaluate:
         self._samples += result.samples
         self.sums, self._weighted = result.carried
 
-    def outputs_of(self, call: Callable[[], Any], splitter: Any = None) -> tuple[Any, Any]:
+    def outputs_of(self, call: Callable[[], Any]) -> tuple[Any, Any]:
         """Makes a call of the loss. Its outputs are its extra ones, or else the model's own."""
-        model = self._objective.model.module
+        model, splitter = self._objective.model.module, self._objective.model.splitter
         heard: list[Any] = []
 
         def listen(module: Any, inputs: Any, output: Any) -> None:
@@ -81,11 +81,7 @@ class Evaluate:
     def _run(self, attempt: Attempt) -> Result | Lesson:
         mode = attempt.plan.mode
         if mode is Mode.UNSPLIT:
-            for batch in attempt.micro_batches():
-                result = self._run_whole(batch)
-                if result.outputs is not None:
-                    attempt.outputs.add(result.outputs, batch.samples)
-            return result._replace(outputs=None)
+            return run_once(attempt, self._run_whole, None)
         sums = Sums(attempt, self._objective)
         if mode is Mode.WHOLE_BATCH:
             # A named loss that needs its whole batch must not cost the others their sums.
@@ -93,7 +89,7 @@ class Evaluate:
             if isinstance(added, Lesson):
                 return added
             attempt.start.restore()
-            result = attempt.plan.whole.evaluate(attempt, self._run_whole)
+            result = run_once(attempt, self._run_whole, None)
             return result if isinstance(result, Lesson) else result._replace(carried=added and sums)
         return self._add_up(sums, self.outputs_of)
 
@@ -104,8 +100,8 @@ class Evaluate:
         assert solution and sums.totals
         return Result(sums.totals.samples, solution.values, carried=sums)
 
-    def _run_whole(self, batch: MicroBatch, splitter: Any = None) -> Result:
-        returned, outputs = self.outputs_of(lambda: self._objective.call(batch), splitter)
+    def _run_whole(self, batch: MicroBatch) -> Result:
+        returned, outputs = self.outputs_of(lambda: self._objective.call(batch))
         return Result(batch.samples, returned.values(returned.loss()), outputs=outputs)
 
     def _added(self, sums: Sums) -> Sums | None:

@@ -51,11 +51,12 @@ class Facts(NamedTuple):
     changes_batch: bool | None = None  # Whether it has ever done that in place. None before it ran.
     offloads_outputs: bool = False  # Whether the extra outputs have crowded the device.
     output_shapes: Mapping[int, Any] = {}  # Of the extra outputs in a check, by its samples.
-    unsaveable: frozenset[type] = frozenset()  # Kinds of head or block that save no memory.
+    unsaveable: frozenset[type] = frozenset()  # Kinds of block that save no memory.
     # Whole-batch mode.
     too_large: float = math.inf  # The smallest batch, in elements, that did not fit.
-    is_approximate: bool = False  # Whether there is no exact way to run such a batch instead.
-    replays_all: bool = False  # Whether there was no room to keep a micro-batch's graph.
+    opaque: frozenset[type] = frozenset()  # Kinds of module that operators cannot serve.
+    cuts_all_calls: bool = False  # Whether nothing else has fitted than to take all as opaque.
+    keep_share: float = 1.0  # Of the usual memory for what it keeps. Each OOM lowers it.
     differs_by_rank: bool = False  # Whether ranks got different losses from their joined batch.
 
 
@@ -97,6 +98,13 @@ class Learned(Lesson):
             if isinstance(value, Mapping)
         }
         return facts._replace(**{**self.changes, **added})
+
+
+class Restart(Exception):
+    """Ends a run of the loss from deep inside it, with a lesson."""
+
+    def __init__(self, lesson: Learned) -> None:
+        self.lesson = lesson
 
 
 @dataclass(frozen=True)

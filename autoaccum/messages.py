@@ -1,17 +1,14 @@
-"""What a step tells the user: that it is split, at what cost, and where it is not exact."""
+"""What a step tells the user: that it is split and at what cost, or why it cannot be."""
 
 import logging
-import sys
-import warnings
 from collections.abc import Hashable
-from typing import Any
 
 from autoaccum.attempt import Cut, Mode, Plan
 from autoaccum.batch.split import Batch
 from autoaccum.facts import Doubt, Facts
+from autoaccum.memory.devices import Memory
 from autoaccum.memory.planner import Planner, required_parts
-from autoaccum.model import TrackedModel
-from autoaccum.types import Auto, SplitWarning, format_size
+from autoaccum.types import Auto, format_size
 
 logger = logging.getLogger("autoaccum")
 
@@ -28,13 +25,6 @@ CLOSED = {
 
 _NOTICEABLE = 1.0  # Seconds.
 _INEXACT = "This loss cannot be split exactly"
-_ONE_MORE = "which costs one more forward pass"
-_BATCHNORM = (
-    "BatchNorm now takes its statistics from each micro-batch, so the update depends on the split. "
-    'Pass `batchnorm_group="batch"` for the statistics of the whole batch, or `batchnorm_group=32` '
-    "(or another size), which is faster and also the same for every split. Or put those layers in "
-    "eval mode."
-)
 _LAYOUT = (
     "This happened in a micro-batch. If the whole batch works, and not all of its fields have a "
     "row per sample, pass `split_batch=` to say how its samples are laid out."
@@ -50,26 +40,23 @@ class Messages:
 
     def announce(self, planner: Planner, plan: Plan, cut: Cut, facts: Facts, ran_out: bool) -> None:
         """After the first split step, it speaks again only when steps take an extra pass."""
-        if plan.mode in self._said or self._is_quiet:
+        topic = plan.mode, cut.chunks > 1
+        if topic in self._said or self._is_quiet:
             return
-        cost = _extra_pass(plan.mode, facts)
+        cost = _extra_pass(plan, cut, facts)
         if cost or "split" not in self._said:
             logger.warning(
                 "A batch of %d%s runs as %d micro-batches, because %s. %s.",
-                *(cut.batch.samples, self._where, len(cut.rows), _why_split(planner, cut, ran_out)),
+                *(cut.batch.samples, self._where, cut.parts, _why_split(planner, cut, ran_out)),
                 cost or "That takes no extra pass",
             )
-        self._said |= {"split", plan.mode}
+        self._said |= {"split", topic, plan.mode}
 
     def announce_whole_batch(self, facts: Facts) -> None:
         """For evaluation, and for ranks whose own batches are not split."""
         if facts.whole_batch and Mode.WHOLE_BATCH not in self._said:
             self._said.add(Mode.WHOLE_BATCH)
-            logger.info(
-                "The loss now runs once on the whole batch, and only its module calls are split, "
-                "because %s. That keeps their inputs and outputs on the device.",
-                facts.whole_batch,
-            )
+            logger.info("The loss now runs once on the whole batch, because %s.", facts.whole_batch)
 
     def explain_delay(self, before: float, attempt: float) -> None:
         """Given the seconds before the attempt that succeeded, and those of that attempt."""
@@ -80,21 +67,20 @@ class Messages:
                 *(before, self._where, attempt),
             )
 
-    def warn(self, plan: Plan, facts: Facts, model: TrackedModel, whole: Any) -> None:
-        if whole and whole.obstacle and plan.mode in (Mode.APPROXIMATE, Mode.WHOLE_BATCH):
-            declare = f" {self._how_to_declare}" * (plan.mode is Mode.APPROXIMATE)
-            reason = facts.whole_batch or "it runs whole"
-            self._warn_once("loss", f"{_INEXACT}: {reason}. {whole.obstacle}.{declare}")
-        if "batchnorm" in self._said or model.batchnorm or model.keeps_batches_whole:
-            return
-        if any(len(cut.rows) > 1 for cut in plan.cuts) and model.has_batch_statistics():
-            self._warn_once("batchnorm", _BATCHNORM)
-
     def refusal(self, doubt: Doubt, closed: str) -> str:
         cure = self._how_to_declare
         if doubt.only:
             cure = "Or return that value as `Loss(total, count)`, or among the extra outputs."
         return f"{_INEXACT}: {doubt.reason}. {closed}. {cure}"
+
+    def too_large(self, doubt: Doubt, shortage: str, memory: Memory, has_batchnorm: bool) -> str:
+        cure = "Use a smaller batch or more memory"
+        if has_batchnorm:
+            return (
+                f"BatchNorm needs the whole batch. {shortage}. {memory.describe()} {cure}, or "
+                "`batchnorm_group=32`, which normalises each 32 samples by themselves."
+            )
+        return f"{_INEXACT}: {doubt.reason}. {shortage}. {memory.describe()} {cure}."
 
     def explain(self, error: BaseException, running: int, batch: Batch) -> None:
         """Code such as `x.squeeze()` can fail on a micro-batch and never on the whole batch."""
@@ -113,11 +99,6 @@ class Messages:
         else:
             logger.error(_LAYOUT)
 
-    def _warn_once(self, topic: str, text: str) -> None:
-        if topic not in self._said:
-            warnings.warn(text, SplitWarning, stacklevel=_depth_of_user_code())
-            self._said.add(topic)
-
 
 def _why_split(planner: Planner, cut: Cut, ran_out: bool) -> str:
     setting, batch, free = planner.setting, cut.batch, planner.learned.free
@@ -125,7 +106,7 @@ def _why_split(planner: Planner, cut: Cut, ran_out: bool) -> str:
         return f"grad_accum is {setting}"
     if ran_out:
         return "larger ones ran out of memory"
-    if required_parts(setting, batch.units, batch.group) >= len(cut.rows):
+    if required_parts(setting, batch.units, batch.group) >= cut.parts:
         return f"max_microbatch_size is {setting.max_microbatch_size}"
     needed, padding = planner.probed_bytes(batch, 1), "rows of like length need less padding"
     if needed and free and needed > free * (1 - setting.headroom) > 0:
@@ -134,19 +115,10 @@ def _why_split(planner: Planner, cut: Cut, ran_out: bool) -> str:
     return padding if cut.padding else "memory is short"
 
 
-def _extra_pass(mode: Mode, facts: Facts) -> str | None:
-    if mode is Mode.SUMS_FIRST:
-        return f"The loss's slopes depend on its sums, so those come first, {_ONE_MORE}"
-    if mode is Mode.TWO_STAGE:
-        return f"`TwoStage` encodes them twice, {_ONE_MORE}"
-    if mode is Mode.WHOLE_BATCH:
-        reason = f", since {facts.whole_batch}" if facts.whole_batch else ""
-        return f"The loss runs on the whole batch{reason}. Its module calls are split, {_ONE_MORE}"
-    return None
-
-
-def _depth_of_user_code() -> int:
-    depth, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("autoaccum."):
-        depth, frame = depth + 1, frame.f_back
-    return depth
+def _extra_pass(plan: Plan, cut: Cut, facts: Facts) -> str | None:
+    if plan.mode is Mode.SUMS_FIRST:
+        return (
+            "The loss's slopes depend on its sums, so those come first, which costs one more "
+            "forward pass"
+        )
+    return plan.runner.describe(facts) if cut.chunks > 1 else None

@@ -3,6 +3,7 @@ calls. Those may lie outside it, as a discriminator, a teacher or a criterion do
 
 import contextlib
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from autoaccum._torch import NOTHING, Context, is_torchs_own, modules_of, parame
 from autoaccum.batch.layout import Rows
 from autoaccum.batch.split import Batch, MicroBatch, count_rows
 from autoaccum.batch.text import Trim
-from autoaccum.layers.batchnorm import GroupedBatchNorm, uses_batch_statistics
+from autoaccum.layers.batchnorm import GroupedBatchNorm, keeps_statistics, uses_batch_statistics
 from autoaccum.memory.tracker import uncounted
 from autoaccum.snapshot import Changes, SavedAttributes, SavedBuffers, Snapshot
 from autoaccum.types import as_python, is_count
@@ -28,13 +29,12 @@ class TrackedModel:
 
     def __init__(self, module: nn.Module, batchnorm_group: Any, precision: str) -> None:
         batchnorm_group = as_python(batchnorm_group)
-        self.keeps_batches_whole = isinstance(batchnorm_group, str) and batchnorm_group == "batch"
-        if self.keeps_batches_whole:
+        if isinstance(batchnorm_group, str) and batchnorm_group == "batch":
             batchnorm_group = None
         elif batchnorm_group is not None and not is_count(batchnorm_group):
             raise ValueError(
                 f"batchnorm_group={batchnorm_group!r} is not a number of samples. Give an int "
-                'such as 32, "batch" for the whole batch, or None.'
+                'such as 32, or None or "batch" for the whole batch.'
             )
         if precision not in _PRECISIONS:
             raise ValueError(f'precision={precision!r} is unknown. Give "fp32", "bf16" or "fp16".')
@@ -43,6 +43,9 @@ class TrackedModel:
         self.in_loss = False  # A loader's transforms and the metrics are modules too.
         self.has_graphs = False  # Whether any batch has held some.
         self.batchnorm = batchnorm_group and GroupedBatchNorm(batchnorm_group, lambda: self.running)
+        self.splitter: Any = None  # While whole-batch mode runs module calls in micro-batches.
+        # Surrounds each call of the loss and its backward pass, where one sample is too large.
+        self.saving: Callable[[], Context] = contextlib.nullcontext
         self.autocast_dtype = _PRECISIONS[precision]
         self.buffer_changes = Changes()
         # Outside modules are remembered, since a compiled loss shows them only when uncompiled.
@@ -99,6 +102,13 @@ class TrackedModel:
     def has_batch_statistics(self) -> bool:
         """Whether some layer normalises by the samples that it is given."""
         return any(map(uses_batch_statistics, self.modules()))
+
+    def needs_whole_batch(self, modules: list[nn.Module] | None = None) -> bool:
+        """Whether some layer takes statistics that would differ in a micro-batch."""
+        return any(
+            not self.batchnorm if uses_batch_statistics(module) else keeps_statistics(module)
+            for module in modules or self.modules()
+        )
 
     def snapshot(self, modules: list[nn.Module] | None = None) -> Snapshot:
         """Of `modules`, or else of all, including those that the loss has yet to call."""

@@ -1,27 +1,28 @@
 """The search for splits that fit: probe first, and after an OOM make room, double the split, save
 memory in other ways, or give up."""
 
-import bisect
+import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
 
 from autoaccum import _torch
-from autoaccum.attempt import Backward, Mode, Pass, Plan
+from autoaccum.attempt import Backward, Pass
 from autoaccum.batch.split import Batch
 from autoaccum.batch.text import Padding, Trim
 from autoaccum.distributed.strategy import Failure, Strategy
 from autoaccum.facts import Facts
 from autoaccum.layers.checkpointing import repeated_blocks
-from autoaccum.layers.head import head_of
-from autoaccum.layers.savings import NESTED_OFFLOAD, Saving
-from autoaccum.loss.labels import labels_in
+from autoaccum.layers.savings import OFFLOAD, Saving
+from autoaccum.lazy.keep import Keeper
+from autoaccum.lazy.mode import current_rows, lazy_rows
+from autoaccum.lazy.store import Room
 from autoaccum.memory.overhead import count_overhead
 from autoaccum.memory.planner import Planner, Split, doubled, load_of, parts_within
-from autoaccum.memory.probe import Cost, measure, units_within
+from autoaccum.memory.probe import Cost, measure
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.model import TrackedModel
 from autoaccum.snapshot import Snapshot
@@ -30,7 +31,7 @@ from autoaccum.types import BatchDoesNotFitError, format_size
 logger = logging.getLogger("autoaccum")
 
 _DOUBTFUL_RETRIES = 3  # For an error that may have nothing to do with memory.
-_FEWEST_TO_PROBE = 4  # Samples in a micro-batch, for a probe to be cheaper than an attempt.
+_KEEP_SHARE = 0.5  # Of the free memory, for what lazy rows keep of one long sample.
 
 
 class Search:
@@ -57,7 +58,9 @@ class Search:
     def begin(self, batches: list[Batch], facts: Facts) -> None:
         self.batches, self.splits, self.facts = batches, [], facts
         for batch in batches:
-            split = self._planner.choose(batch, self.reserve, self._probe, self._first_saving)
+            split = self._planner.choose(batch, self.reserve, self._probe)
+            if self._strategy.is_sharded and self._model.needs_whole_batch():
+                split = split._replace(parts=batch.units)  # It is never cut, so savings come next.
             self.splits.append(split)
 
     def reserve(self, device: torch.device) -> int:
@@ -74,7 +77,7 @@ class Search:
         if batch.refusal:
             raise ValueError(f"{batch.refusal} It must be split because: {failure.text}")
         if is_finest:
-            if (level := self._cheapest_saving(batch, above=split.saving)) is None:
+            if (level := next(iter(self.levels_above(split.saving)), None)) is None:
                 raise self._does_not_fit(batch, failure)
             self.splits[place] = split._replace(saving=level)
             return str(self.saving(level))
@@ -100,15 +103,15 @@ class Search:
             rooms[card.device] = free and (card.usable() or 0) - self.reserve(card.device)
 
         def run(samples: int) -> None:
-            if backward and model.keeps_batches_whole:  # The step will find no gradients there.
-                backward.grads.drop_attempt()
-            self._work.probe(model.copy_of(batch, batch.typical(samples)), self.facts)
+            micro_batch = model.copy_of(batch, batch.typical(samples))
+            with model.saving():
+                self._work.probe(micro_batch, self.facts)
 
         self._start.buffers.watch_frozen()
         try:
             if backward:
                 backward.begin_probe()
-            with _torch.uncompiled(), self.saved(Plan(Mode.UNSPLIT, [], level)):
+            with _torch.uncompiled(), self.saved(level, keep_share=0.0):
                 cost = measure(run, batch.samples, rooms)
             if backward:
                 backward.note_gradients()
@@ -117,13 +120,13 @@ class Search:
         # It is measured by samples, since a few whole BatchNorm groups may not fit.
         return [(fixed, per_sample * batch.group) for fixed, per_sample in cost]
 
-    def _probe(self, batch: Batch, free: float, level: int = 0) -> Cost | None:
+    def _probe(self, batch: Batch, free: float) -> Cost | None:
         """None if it fails: the probe is a hint, and the retry is the guarantee."""
         if self._strategy.is_sharded:  # A rank cannot run the model by itself.
             return None
         batch.keep_original(self._model.device)  # A batch of a new size is the likeliest to fail.
         try:
-            return self.cost(batch, level, free)
+            return self.cost(batch, 0, free)
         except Exception as error:
             logger.debug("The probe failed: %s", str(error))
         self._planner.budget.memory.free()
@@ -152,50 +155,44 @@ class Search:
 
     def saving(self, level: int) -> Saving:
         model, unsaveable = self._model, self.facts.unsaveable
-        has_loss = self._work.outputs_of is not None
-        has_head = has_loss and nn.Linear not in unsaveable and not self._strategy.is_sharded
         blocks = [b for b in self._blocks if type(b) not in unsaveable] if self._backward else []
         can_offload = self._backward is not None and model.device.type == "cuda"
-        return Saving.at(level, head_of(model.module) if has_head else None, blocks, can_offload)
+        # FSDP2 frees the weights that a recipe would read.
+        return Saving.at(level, not self._strategy.is_sharded, blocks, can_offload)
 
-    def saved(self, plan: Plan) -> _torch.Context:
-        """Applies the plan's level of saving."""
-        if not plan.saving:
-            return _torch.NOTHING
-        saving = self.saving(plan.saving)
-        if plan.mode in (Mode.WHOLE_BATCH, Mode.TWO_STAGE):  # They join the head's outputs.
-            saving = saving._replace(head=None)
-        host_room = functools.partial(self._planner.budget.host_room, self._strategy.size)
-        return saving.applied(self._model.module, self._model.snapshot, host_room)
+    def saved(self, level: int, keep_share: float = _KEEP_SHARE) -> _torch.Context:
+        """Applies a level of saving."""
+        return self._saved(self.saving(level), keep_share) if level else _torch.NOTHING
+
+    @contextlib.contextmanager
+    def _saved(self, saving: Saving, keep_share: float) -> Iterator[None]:
+        model, budget = self._model, self._planner.budget
+
+        def by_position() -> _torch.Context:
+            if current_rows() or not saving.is_lazy:
+                return _torch.NOTHING
+            room = Room.of(
+                budget.memory, keep_share, self._backward.placement if self._backward else None
+            )
+            edges = (0,) * saving.chunks + (1,)  # As for one sample, which leaves its positions.
+            return lazy_rows(model.modules(), model.device, edges, room, Keeper())
+
+        host_room = functools.partial(budget.host_room, self._strategy.size)
+        model.saving = by_position
+        try:
+            with saving.applied(model.module, model.snapshot, host_room):
+                yield
+        finally:
+            model.saving = contextlib.nullcontext
 
     def levels_above(self, level: int) -> list[int]:
         """Those that save more for this model."""
-        levels = range(level + 1, NESTED_OFFLOAD + 1)
+        levels = range(level + 1, OFFLOAD + 1)
         return [higher for higher in levels if self.saving(higher) != self.saving(higher - 1)]
 
     @functools.cached_property
     def _blocks(self) -> list[nn.Module]:
         return repeated_blocks(self._model.module)
-
-    def _first_saving(self, batch: Batch) -> int:
-        if level := self._cheapest_saving(batch, above=0):
-            loudness = logging.INFO if self._planner.learned.batches else logging.WARNING
-            text = "Probe: the batch is not cut and does not fit, so %s"
-            logger.log(loudness, text, self.saving(level))
-        return level or 0
-
-    def _cheapest_saving(self, batch: Batch, above: int) -> int | None:
-        """By probes, where a micro-batch is much larger than they are. Otherwise just the next."""
-        levels, budget = self.levels_above(above), self._planner.budget
-
-        def may_fit(level: int) -> bool:
-            cost = self._probe(batch, 0.0, level)
-            free = (budget.memory.usable() or 0) - self.reserve(budget.device)
-            return cost is None or units_within(cost, free) >= 1
-
-        if levels and self._planner.probes and batch.group >= _FEWEST_TO_PROBE:
-            return levels[bisect.bisect_left(levels[:-1], True, key=may_fit)]
-        return next(iter(levels), None)
 
     # Giving up.
 
@@ -203,8 +200,8 @@ class Search:
         failed, is_grouped = self.failed[batch], batch.units < batch.samples
         smallest = f"one BatchNorm group of {batch.group} samples" if is_grouped else "one sample"
         cure = ", a smaller `batchnorm_group`" * is_grouped
-        if is_grouped and self._model.keeps_batches_whole:
-            smallest, cure = "with all savings, the whole batch", ", a number for `batchnorm_group`"
+        if self._model.needs_whole_batch() and batch.samples > 1:
+            smallest, cure = "with all savings, the whole batch", ", `batchnorm_group=32`"
         tried = f"{self._planner.name} " + ", ".join(dict.fromkeys(str(s.parts) for s in failed))
         if saving := str(self.saving(failed[-1].saving)):
             tried += f", and then {saving}"
@@ -222,15 +219,10 @@ class Search:
         budget, weights = self._planner.budget, set(self._model.parameters)
         states = (v for o in budget.optimizers for own in o.state.values() for v in own.values())
         state = bytes_of(value for value in states if hasattr(value, "nbytes"))
-        head, labels = head_of(self._model.module), labels_in(batch.data)
-        logits = 0.0
-        if head is not None and labels is not None:
-            logits = labels.numel() / batch.units * head.out_features * head.weight.element_size()
         return [
             ("The weights take", bytes_of(weights)),
             ("their gradients", bytes_of(w for w in weights if w.requires_grad and self._backward)),
             ("the optimizer's state", state + budget.for_optimizers(budget.device)),
-            ("each whole copy of the logits", logits),
         ]
 
     def _place_of(self, failure: Failure) -> str:

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from autoaccum.facts import Facts
-from autoaccum.layers.savings import ALL_BLOCKS
+from autoaccum.layers.savings import ALL_BLOCKS, OFFLOAD
 from autoaccum.memory.planner import LearnedSplit
 from autoaccum.memory.probe import units_within
 from autoaccum.step import Task
@@ -19,6 +19,7 @@ State = dict[str, Any]
 
 _TASKS = ("training", "evaluation", "prediction")
 _ONE_PASS, _SUMS_FIRST, _WHOLE_BATCH = "one pass", "sums first", "whole batch"
+_LEVELS_OF_VERSION_2 = {10: ALL_BLOCKS, 11: OFFLOAD, 12: OFFLOAD}  # It could also nest its blocks.
 
 
 def save(tasks: dict[str, Task]) -> State:
@@ -96,6 +97,7 @@ def _from_version_2(state: State) -> State:
         savings = policy.get("savings", {})
         if (size := policy.get("recompute_from", math.inf)) < math.inf:
             savings = {size: ALL_BLOCKS}  # A state without levels had only this one.
+        savings = {size: _LEVELS_OF_VERSION_2.get(level, level) for size, level in savings.items()}
         costs = memory["costs"]["by_size"].items()
         split = {
             "memory": memory["capacity"],

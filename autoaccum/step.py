@@ -14,7 +14,7 @@ from autoaccum.batch.merge import Outputs, join_batches
 from autoaccum.batch.split import Batch, BatchReader, can_prefetch, count_rows
 from autoaccum.batch.text import Padding, has_mask
 from autoaccum.distributed.strategy import Failure, Strategy
-from autoaccum.facts import Doubt, Facts, Learned, Lesson, Unchecked
+from autoaccum.facts import Doubt, Facts, Learned, Lesson, Restart, Unchecked
 from autoaccum.layers.checkpointing import CannotSave
 from autoaccum.loss.check import Check
 from autoaccum.loss.objective import Objective
@@ -26,9 +26,10 @@ from autoaccum.messages import CLOSED, Messages, logger
 from autoaccum.model import TrackedModel
 from autoaccum.search import Search
 from autoaccum.snapshot import RNGState, Snapshot, rewinder
-from autoaccum.types import Auto, TwoStage
-from autoaccum.whole_batch.runner import WholeBatch
-from autoaccum.whole_batch.trial import ChunkSpecs
+from autoaccum.types import Auto, BatchDoesNotFitError
+from autoaccum.whole_batch.ranks import JoinedRanks
+from autoaccum.whole_batch.runner import Runner
+from autoaccum.whole_batch.two_stage import InStages, Staged
 
 _END = object()
 _OTHER_CALLS = Doubt("it makes other calls on two samples")
@@ -42,11 +43,13 @@ def is_check_due(step: int) -> bool:
 class Task:
     """What lasts from call to call for one kind of work. Prediction has no `objective`."""
 
-    def __init__(self, planner: Planner, objective: Objective | None, messages: Messages) -> None:
+    def __init__(
+        self, model: TrackedModel, planner: Planner, objective: Objective | None, messages: Messages
+    ) -> None:
         self.planner, self.objective, self.messages = planner, objective, messages
         self.facts = Facts()
         self.split_steps = 0
-        self.chunk_specs = ChunkSpecs(objective.model, objective.trains) if objective else None
+        self.runner = Runner(model, planner, bool(objective and objective.trains))
 
 
 class NeedsItsBatch(Exception):
@@ -139,7 +142,9 @@ class Step:
                     search.begin(batches, self.facts)
                 plan = self._plan(work, search, len(given))
                 attempt = partial(self._attempt, work, plan, search)
-                tried, outcome = time.perf_counter(), strategy.attempt(attempt, planner.may_retry)
+                tried = time.perf_counter()
+                # A fixed split is never doubled, but lazy rows have other ways to make room.
+                outcome = strategy.attempt(attempt, planner.may_retry or bool(plan.runner))
                 if not isinstance(outcome, Lesson):
                     break
                 self._drop(outcome)
@@ -175,7 +180,11 @@ class Step:
         self._before_step = self._before_step or self._start
         self._planner.gauge.start()
         self._is_first_attempt = True
-        self._whole: WholeBatch | None = None
+        self._task.runner.begin_batch()
+        self._obstacle: str | None = None  # Why the ranks cannot use whole-batch mode.
+        self._shortage: str | None = None  # What it could not fit.
+        if self.facts.keep_share < 1 and self._planner.has_grown_back:
+            self.facts = self.facts._replace(keep_share=1.0, cuts_all_calls=False)
         self._running: Attempt | None = None
         self._joined: dict[bool, Batch | None] = {}
         self._paddings: dict[Batch, Padding | None] = {}
@@ -214,17 +223,32 @@ class Step:
             splits = [agreed] if given == 1 else [s._replace(saving=agreed.saving) for s in splits]
         cuts = []
         for batch, split in zip(search.batches, splits, strict=True):
-            cuts.append(cut := self._cut(work, search, batch, split))
+            cut = self._cut(work, search, batch, split)
+            cuts.append(
+                cut := self._uncut(cut)
+                if len(cut.rows) > 1 and self._model.needs_whole_batch()
+                else cut
+            )
             saving, parts = max(saving, split.saving), parts + len(cut.rows)
         idle = strategy.vote(parts)[0] - parts if strategy.is_sharded else 0
         is_one = parts == 1 and strategy.size == 1 and not self._is_stream
-        if self._objective is None or (is_one and given == 1 and not cuts[0].padding):
-            return Plan(Mode.UNSPLIT, cuts, saving, idle)
+        plan = Plan(Mode.UNSPLIT, cuts, saving, idle)
+        if any(cut.chunks > 1 for cut in cuts):
+            plan = plan._replace(runner=self._task.runner)
+        elif is_one and given == 1 and not cuts[0].padding:
+            return plan
+        if self._objective is None:
+            return plan
         if not self._is_split_step:
             self._is_split_step = True
             if is_check_due(self._task.split_steps + 1):
                 self._forget_checks()
-        return self._with_mode(Plan(Mode.UNSPLIT, cuts, saving, idle), is_one)
+        return self._with_mode(plan, is_one)
+
+    def _uncut(self, cut: Cut) -> Cut:
+        """The batch as one micro-batch, whose large tensors come in chunks instead."""
+        chunks = 1 if self._strategy.is_sharded else cut.parts
+        return Cut(cut.batch, cut.split, [slice(0, cut.batch.samples)], chunks=chunks)
 
     def _cut(self, work: Pass, search: Search, batch: Batch, split: Split) -> Cut:
         planner = self._planner
@@ -282,45 +306,56 @@ class Step:
         return not (self._has_batchnorm() or is_ragged or is_fixed)
 
     def _has_batchnorm(self) -> bool:
-        return self._reader.group != 1 or self._model.has_batch_statistics()
+        return self._reader.group != 1 or self._model.needs_whole_batch()
 
     def _kind_of(self, padding: Padding) -> int:
         """An evaluation that hands over the model's outputs may see padding that others do not."""
         return 2 * padding.kind + self._hands_over_outputs
 
     def _is_declared_whole(self) -> bool:
-        objective = self._objective
-        return bool(
-            objective and (objective.is_whole or isinstance(objective.compute_loss, TwoStage))
-        )
+        return bool(self._objective and self._objective.is_whole)
 
     def _with_mode(self, plan: Plan, is_one: bool) -> Plan:
         objective, facts = self._objective, self.facts
         assert objective is not None
-        if is_one:
+        if is_one and not plan.runner:
             return plan
-        if isinstance(objective.compute_loss, TwoStage):
-            self._require_whole_batch_mode(plan, "`TwoStage` needs all of a step's samples at once")
-            return plan._replace(mode=Mode.TWO_STAGE)
-        if objective.is_whole:
-            self._require_whole_batch_mode(plan, '`reduction="whole"` needs all samples at once')
-        if objective.is_whole or (facts.whole_batch and not self._why_closed(plan)):
-            assert self._task.chunk_specs is not None
-            self._whole = self._whole or WholeBatch(
-                objective,
-                self._task.chunk_specs,
-                self._strategy,
-                self._reader,
-                self._planner.may_retry,
+        if objective.is_whole and (closed := self._why_closed(plan)):
+            name = (
+                "`TwoStage`"
+                if isinstance(objective.compute_loss, Staged)
+                else '`reduction="whole"`'
             )
-            if self._whole.prepare(plan, facts):
-                return plan._replace(mode=Mode.WHOLE_BATCH, whole=self._whole)
-            if facts.is_approximate:
-                return plan._replace(mode=Mode.APPROXIMATE)
+            self._refuse(f"{name} needs all of a step's samples at once. {closed}.")
+        is_wanted = (
+            is_one or objective.is_whole or (facts.whole_batch and not self._why_closed(plan))
+        )
+        if is_wanted and (whole := self._in_whole_batch_mode(plan, is_one)):
+            return whole
         may_go_first = facts.sums_first and not self._is_stream
         if may_go_first and plan.idle + sum(len(cut.rows) for cut in plan.cuts) > 1:
             return plan._replace(mode=Mode.SUMS_FIRST, is_careful=facts is not self._task.facts)
         return plan._replace(mode=Mode.ONE_PASS)
+
+    def _in_whole_batch_mode(self, plan: Plan, is_one: bool) -> Plan | None:
+        """None if it has not fitted, or the ranks cannot use it. A last check comes then."""
+        objective, facts, strategy = self._objective, self.facts, self._strategy
+        assert objective is not None
+        if not is_one and strategy.any(
+            plan.cuts and load_of(plan.cuts[0].batch, 1) >= facts.too_large
+        ):
+            return None
+        cuts = [self._uncut(cut) for cut in plan.cuts]
+        plan = plan._replace(mode=Mode.WHOLE_BATCH, cuts=cuts, runner=self._task.runner)
+        if isinstance(loss := objective.compute_loss, Staged):
+            return plan._replace(joined=InStages(loss.stages, self._model, strategy))
+        if strategy.size == 1:
+            return plan
+        ranks = JoinedRanks(self._model, strategy, self._reader, plan, facts)
+        if ranks.obstacle and objective.is_whole:
+            raise ValueError(f'`reduction="whole"` needs all samples at once. {ranks.obstacle}.')
+        self._obstacle = ranks.obstacle
+        return None if ranks.obstacle else plan._replace(joined=ranks)
 
     def _why_closed(self, plan: Plan) -> str | None:
         """What keeps whole-batch mode from being used at all, and the cure."""
@@ -330,10 +365,6 @@ class Step:
             return CLOSED["stream"]
         return CLOSED["batches"] if self._strategy.any(len(plan.cuts) > 1) else None
 
-    def _require_whole_batch_mode(self, plan: Plan, demand: str) -> None:
-        if closed := self._why_closed(plan):
-            self._refuse(f"{demand}. {closed}.")
-
     def _refuse(self, text: str) -> None:
         if self._is_stream and self._backward and not self.batches_done:
             raise NeedsItsBatch(text)
@@ -341,11 +372,10 @@ class Step:
 
     def _forget_checks(self) -> None:
         """Memory may have been short for a while, too, so whole-batch mode gets another try."""
-        self.facts = self.facts._replace(
-            forms={}, counts={}, trimmed_widths={}, too_large=math.inf, is_approximate=False
-        )
-        if self._task.chunk_specs:
-            self._task.chunk_specs.forget()
+        self.facts = self.facts._replace(forms={}, counts={}, trimmed_widths={}, too_large=math.inf)
+        if not self._planner.may_retry:
+            self.facts = self.facts._replace(keep_share=1.0, cuts_all_calls=False)
+        self._task.runner.specs.forget()
 
     # One attempt.
 
@@ -357,21 +387,34 @@ class Step:
             is_split |= len(cut.rows) > 1
             if facts.changes_batch is not False or not self._is_first_attempt or self._is_stream:
                 cut.batch.keep_original(self._model.device)
-        rise = self._planner.gauge.attempt(load or 1.0, (is_split, plan.saving))
+        # Lazy rows fill whatever memory there is, so their peak tells nothing of other steps'.
+        kind = "lazy" if plan.runner else (is_split, plan.saving)
+        rise = self._planner.gauge.attempt(load or 1.0, kind)
+        if plan.runner:
+            plan.runner.begin_attempt()
         if self._backward and plan.mode is not Mode.UNSPLIT and self._rewind is None:
             self._rewind = rewinder(self._model.modules())
         attempt = self._running = Attempt(
-            plan, facts, self._model, self._strategy, self._start, self._outputs, self._rewind
+            plan,
+            facts,
+            self._model,
+            self._strategy,
+            self._start,
+            self._outputs,
+            self._rewind,
+            self._backward,
         )
         self._model.running = 0
         self._outputs.trials.update(facts.output_shapes)
         try:
-            with search.saved(plan):
+            with search.saved(plan.saving), attempt:
                 if self._is_split_step and (lesson := self._check(work, plan)):
                     return lesson
                 if self._backward:
                     self._backward.begin_attempt(plan, rise)
                 result = work.run(attempt)
+        except Restart as restart:
+            return restart.lesson
         except CannotSave as refusal:
             note = f"No memory is saved on `{refusal.kind.__name__}`: the loss uses it otherwise."
             return Learned({"unsaveable": facts.unsaveable | {refusal.kind}}, False, note)
@@ -387,6 +430,8 @@ class Step:
             self._model.in_loss = False
         if attempt.compilations != facts.compilations:
             self.facts = facts._replace(compilations=attempt.compilations)
+        if is_split and self._model.needs_whole_batch():  # In a module that the loss has just met.
+            return Learned(is_shared=False)
         return result if isinstance(result, Lesson) else self._end_attempt(plan, result)
 
     def _check(self, work: Pass, plan: Plan) -> Lesson | None:
@@ -405,7 +450,7 @@ class Step:
         is_recorded = plan.mode in (Mode.UNSPLIT, Mode.ONE_PASS, Mode.SUMS_FIRST)
         if not is_recorded or (plan.mode is Mode.UNSPLIT and facts.whole_batch):
             return None
-        for batch, _, rows, padding, _ in plan.cuts:
+        for batch, _, rows, padding, *_ in plan.cuts:
             is_new = not facts.forms or (not batch.is_flat and _has_new_sizes(batch, facts))
             if rows and is_new and not objective.reduction:
                 return Unchecked(batch, rows[0])
@@ -434,8 +479,6 @@ class Step:
                     cut.batch.require_unchanged(shared_only=True)
         if plan.cuts and self.facts.changes_batch not in (True, was_changed):
             self.facts = self.facts._replace(changes_batch=was_changed)
-        if plan.mode is not Mode.UNSPLIT:
-            self._task.messages.warn(plan, self.facts, self._model, self._whole)
         self._start.buffers.review()
         if self._model.buffer_changes.lost:
             self._model.buffer_changes.warn_of_losses()
@@ -504,17 +547,35 @@ class Step:
             change = "keeping the extra outputs on the host"
         elif is_finest and backward and backward.placement.took_device:
             change = "keeping the float32 sums on the host"
-        elif plan.whole and (other := plan.whole.give_way(is_finest, self.facts)):
-            change, lesson = other
-            if "too_large" in other[1].changes:
-                search.start_over()
-        elif cut is None:
-            raise torch.OutOfMemoryError(failure.text)  # With no batch, there is nothing to split.
+        elif plan.runner and (way := plan.runner.give_way(self.facts, is_finest)) is None:
+            change, lesson = "checking whether one pass would do", self._too_large(plan, failure)
+            search.start_over()
+        elif plan.runner and way[0]:
+            change, lesson = way
+        elif cut is None or not self._planner.may_retry:
+            raise torch.OutOfMemoryError(failure.text)  # There is nothing to split.
         else:
             change = search.after(cut.batch, cut.split, failure)
+            lesson = way[1] if plan.runner else failure
         name, where = self._planner.budget.memory.name, self._strategy.where
         logger.warning("%s out of memory%s: %s, retrying the batch", name, where, change)
         return lesson
+
+    def _too_large(self, plan: Plan, failure: Failure) -> Learned:
+        """Whole-batch mode does not fit. A loss that was only doubted may still run in one pass."""
+        self._shortage = plan.runner.shortage(failure)
+        is_needed = self._is_declared_whole() or self._model.needs_whole_batch()
+        if is_needed or not plan.cuts:
+            reason = self.facts.whole_batch or "it is declared as one that needs the whole batch"
+            raise self._does_not_fit(Doubt(reason))
+        return Learned({"too_large": load_of(plan.cuts[0].batch, 1)}, False)
+
+    def _does_not_fit(self, doubt: Doubt) -> BatchDoesNotFitError:
+        shortage = self._shortage or "Whole-batch mode has not fitted for a batch of this size"
+        memory, has_batchnorm = self._planner.budget.memory, self._model.needs_whole_batch()
+        return BatchDoesNotFitError(
+            self._task.messages.too_large(doubt, shortage, memory, has_batchnorm)
+        )
 
     def _after_doubt(self, doubt: Doubt, plan: Plan, search: Search) -> Learned:
         """Whole-batch mode answers it. Where that cannot be had, a last check gets its turn."""
@@ -530,9 +591,9 @@ class Step:
             return Learned(changes | {"forbids_joining": doubt.pairs_by_position})
         if plan.mode is Mode.WHOLE_BATCH:  # Evaluation took the other losses' sums beside it.
             return Learned({"unsummed": frozenset()})
-        if closed := self._why_closed(plan):
+        if closed := self._why_closed(plan) or self._obstacle:
             self._refuse(self._task.messages.refusal(doubt, closed))
-        return Learned({"whole_batch": doubt.reason, "is_approximate": True})
+        raise self._does_not_fit(doubt)
 
     def _keep(self, plan: Plan, search: Search) -> None:
         """The attempt has succeeded on every rank."""
@@ -543,13 +604,11 @@ class Step:
         for cut in plan.cuts:
             batch, failed = cut.batch, search.failed.get(cut.batch)
             idle = plan.idle if len(plan.cuts) == 1 else 0
-            self.most_parts = max(self.most_parts, len(cut.rows) + idle)
+            self.most_parts = max(self.most_parts, cut.parts + idle)
             if not (batch.refusal or batch.borrowed):
                 planner.learned.note(batch, cut.split, failed[-1] if failed else None)
-            if len(cut.rows) > 1 and self._backward:
+            if cut.parts > 1 and self._backward:
                 self._task.messages.announce(planner, plan, cut, self.facts, bool(failed))
-        if plan.mode is Mode.APPROXIMATE:  # The next batch gets another try at being exact.
-            self.facts = self.facts._replace(too_large=math.inf)
         if plan.mode is Mode.WHOLE_BATCH:
             self._task.messages.announce_whole_batch(self.facts)
 

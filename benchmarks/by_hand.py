@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from autoaccum import memory_limit
 from benchmarks.models import Batch, compute_loss
@@ -50,3 +52,24 @@ def fewest_parts(work: Workload, limit: int, start: int = 1) -> int:
             hand_peak(work, parts, limit)
             return parts
     raise RuntimeError(f"No split of {work.name}'s batch fits in {limit} bytes.")
+
+
+class Flops(TorchDispatchMode):
+    """Counts by torch's formulas. Its own counter hooks each module, which the checks would see."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, packet = func(*args, **(kwargs or {})), getattr(func, "_overloadpacket", None)
+        if packet is torch.ops.aten.convolution_backward:
+            # torch's formula overlooks the groups in the weights' gradient. Each is one forward.
+            grad, inputs, weight, *_, transposed, _, _, wanted = args
+            each = 2 * (inputs if transposed else grad).numel() * weight[0].numel()
+            self.total += each * sum(wanted[:2])
+        elif "flash_attention_for_cpu" in str(packet):  # It has no formula for these two.
+            is_backward = "backward" in str(packet)
+            query, key = args[is_backward : is_backward + 2]
+            self.total += (10 if is_backward else 4) * query.numel() * key.shape[2]
+        elif formula := flop_registry.get(packet):
+            self.total += formula(*args, **(kwargs or {}), out_val=result)
+        return result

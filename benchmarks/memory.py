@@ -1,6 +1,6 @@
 """Which batch sizes train under which memory limits, and at what speed.
 
-Run it as `python -m benchmarks.memory`. It trains ResNet-20 on random images.
+Run it as `python -m benchmarks.memory`. It trains ResNet-20 with GroupNorm on random images.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import itertools
 import json
 import logging
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -25,8 +24,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 
-from autoaccum import Accumulator, Auto, SplitWarning, memory_limit
-from autoaccum.demo.resnet import ResNet
+from autoaccum import Accumulator, Auto, memory_limit
+from benchmarks.models import group_norm_resnet
 
 MIB = 2**20
 Batch = tuple[Tensor, Tensor]
@@ -94,7 +93,7 @@ def measure(method: str, limit_mib: int, size: int, sweep: Sweep, device: torch.
     """One short run. The peak covers all of it; the speed leaves out the first step."""
     torch.manual_seed(0)
     batch = torch.randn(size, 3, sweep.image_size, sweep.image_size), torch.randint(10, (size,))
-    model = ResNet(sweep.depth).to(device)
+    model = group_norm_resnet(sweep.depth).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     backward = METHODS[method](model, optimizer)
     _forget_earlier_runs(device)
@@ -212,12 +211,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sweep, console, results = sweep_for(device, options.quick), Console(), []
 
     runs = list(itertools.product(sweep.limits_mib, sweep.batch_sizes, METHODS))
-    with warnings.catch_warnings():
-        # BatchNorm sees one micro-batch at a time under every method that splits.
-        warnings.filterwarnings("ignore", ".*BatchNorm", SplitWarning)
-        for number, (limit, size, method) in enumerate(runs, start=1):
-            with console.status(f"Run {number} of {len(runs)}", refresh_per_second=1):
-                results.append(measure(method, limit, size, sweep, device))
+    for number, (limit, size, method) in enumerate(runs, start=1):
+        with console.status(f"Run {number} of {len(runs)}", refresh_per_second=1):
+            results.append(measure(method, limit, size, sweep, device))
 
     side = sweep.image_size
     title = f"ResNet-{sweep.depth} at {side}x{side}; {hardware(device)}; torch {torch.__version__}"

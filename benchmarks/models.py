@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from autoaccum.demo.resnet import ResNet
+
 Batch = dict[str, Tensor]
 
 IGNORED = -100
@@ -32,6 +34,16 @@ class Supervised(nn.Module):
     def forward(self, inputs: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
         outputs = self.network(inputs)
         return {"logits": outputs} if labels is None else {"loss": self.criterion(outputs, labels)}
+
+
+def group_norm_resnet(depth: int) -> nn.Module:
+    """Without BatchNorm, so that a hand-written loop over micro-batches does the same job."""
+    model = ResNet(depth)
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, nn.BatchNorm2d):
+                setattr(module, name, nn.GroupNorm(4, child.num_features))
+    return model
 
 
 class Block(nn.Module):

@@ -6,8 +6,7 @@ import dataclasses
 import json
 import os
 import platform
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
@@ -19,8 +18,6 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-
-from autoaccum import SplitWarning
 
 Row = dict[str, Any]
 
@@ -35,6 +32,7 @@ class Run:
     quick: bool
     folder: Path
     seconds: float  # For each comparison of times.
+    cases: Sequence[str] = ()  # Those to run, where a benchmark names its cases.
 
     @property
     def scale(self) -> int:
@@ -72,7 +70,11 @@ class Run:
 
 @contextlib.contextmanager
 def benchmark(
-    name: str, description: str | None, arguments: Sequence[str] | None, seconds: float = 0.0
+    name: str,
+    description: str | None,
+    arguments: Sequence[str] | None,
+    seconds: float = 0.0,
+    cases: Iterable[str] = (),
 ) -> Iterator[Run]:
     """Reads the command line. A benchmark that uses a clock gives its default `seconds`."""
     parser = argparse.ArgumentParser(f"python -m benchmarks.{name}", description=description)
@@ -83,7 +85,9 @@ def benchmark(
         parser.add_argument(
             "--seconds", type=float, help=f"for each comparison of times (default: {seconds:g})"
         )
-    parser.set_defaults(seconds=seconds)
+    if cases := list(cases):
+        parser.add_argument("--cases", nargs="+", choices=cases, help="default: all")
+    parser.set_defaults(seconds=seconds, cases=cases)
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device. Use --device cpu.")
@@ -93,10 +97,8 @@ def benchmark(
         parser.error(f"cannot write to --out: {error}")
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     torch.manual_seed(0)
-    with warnings.catch_warnings():
-        # The hand-written loop changes BatchNorm's statistics in just the same way.
-        warnings.filterwarnings("ignore", ".*BatchNorm", SplitWarning)
-        yield Run(name, device, options.quick, options.out, 0 if options.quick else options.seconds)
+    seconds = 0 if options.quick else options.seconds
+    yield Run(name, device, options.quick, options.out, seconds, options.cases)
 
 
 def require(*packages: str) -> None:

@@ -12,8 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autoaccum import Trainer
-from autoaccum.demo.resnet import ResNet
-from benchmarks.models import GPT, Batch, Supervised, ViT, compute_loss
+from benchmarks.models import GPT, Batch, Supervised, ViT, compute_loss, group_norm_resnet
 from benchmarks.reporting import Run
 from tests import emulator
 
@@ -62,7 +61,7 @@ class Workload:
 
 
 def resnet(run: Run, samples: int, optimizer: str = "SGD") -> Workload:
-    model = Supervised(ResNet(depth=8 if run.quick else 20, classes=10, channels=3))
+    model = Supervised(group_norm_resnet(8 if run.quick else 20))
     batch = _images(samples, 16 if run.quick else 32)
     return Workload("ResNet-20", model, batch, optimizer, run.device)
 

@@ -10,6 +10,7 @@ import gc
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoaccum import Auto
 
@@ -135,6 +136,20 @@ def fail_in(module, when, phase="forward"):
 
 def cap(module, most, phase="forward"):
     return fail_in(module, lambda rows: rows > most, phase)
+
+
+class RowsCapped(TorchDispatchMode):
+    """Runs out of memory where a real matrix product has more rows. A hook would not do under lazy
+    rows, where it sees the whole batch."""
+
+    def __init__(self, most):
+        super().__init__()
+        self.most = most
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.addmm.default and len(args[1]) > self.most:
+            raise oom()
+        return func(*args, **(kwargs or {}))
 
 
 def gradient(model):

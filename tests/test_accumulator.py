@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 import autoaccum
-from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Loss, SplitWarning
+from autoaccum import Accumulator, Auto, BatchDoesNotFitError, Loss
 from tests.support import (
     KIB,
     MIB,
     NO_PROBE,
+    RowsCapped,
     Toy,
     assert_matches,
     cap,
@@ -139,11 +140,10 @@ def test_a_probed_or_retried_step_is_bit_identical_to_one_at_its_split(grad_accu
 
 def test_a_failed_forward_leaves_nothing_in_the_running_mean():
     model = on_device(nn.Sequential(nn.BatchNorm1d(1, momentum=0.1), nn.Linear(1, 1)))
-    cap(model[1], 2)
-    with pytest.warns(SplitWarning, match="BatchNorm"):
-        Accumulator(model, toy_loss).backward(torch.tensor([[0.0], [2], [4], [6]]))
-    assert model[0].running_mean.item() == pytest.approx(0.9 * 0.1 * 1 + 0.1 * 5)
-    assert model[0].num_batches_tracked == 2
+    with RowsCapped(2):
+        report = Accumulator(model, toy_loss).backward(torch.tensor([[0.0], [2], [4], [6]]))
+    assert model[0].running_mean.item() == pytest.approx(0.1 * 3)
+    assert (model[0].num_batches_tracked, report.retries) == (1, 1)
 
 
 def test_replaced_and_resized_buffers_are_rolled_back(device):

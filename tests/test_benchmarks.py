@@ -78,17 +78,10 @@ def test_the_counts_on_a_card_meet_their_targets(name, tmp_path):
     assert [row["target"] for row in results_of(name, tmp_path)["rows"][:2]] == ["met"] * 2
 
 
-def test_the_whole_loss_benchmark_says_which_losses_ran_whole(tmp_path):
-    importlib.import_module("benchmarks.whole_loss").main(quick(tmp_path))
-    rows = results_of("whole_loss", tmp_path)["rows"]
-    assert [row["ran whole"] for row in rows] == [True, False, True]  # Dice is a function of sums.
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["checks", "whole_loss"])
-def test_the_costs_of_exactness_are_measured_on_a_card(name, tmp_path):
-    importlib.import_module(f"benchmarks.{name}").main([*quick(tmp_path), "--device", "cuda"])
-    assert results_of(name, tmp_path)["rows"][-1]["target"] in ("met", "missed", "unresolved")
+def test_the_cost_of_the_checks_is_measured_on_a_card(tmp_path):
+    importlib.import_module("benchmarks.checks").main([*quick(tmp_path), "--device", "cuda"])
+    assert results_of("checks", tmp_path)["rows"][-1]["target"] in ("met", "missed", "unresolved")
 
 
 def test_the_recipe_takes_its_steps(tmp_path):
@@ -141,13 +134,14 @@ def test_fine_tuning_is_measured_against_each_stock_trainer(tmp_path):
     assert all(row["shapes"] and row["tokens ÷ real"] > 1 for row in results["shapes"])
 
 
-def test_a_saving_costs_flops_and_changes_nothing(tmp_path):
+def test_whole_batch_mode_costs_flops_and_changes_nothing(tmp_path):
     for package in ("transformers", "matplotlib"):
         pytest.importorskip(package)
-    importlib.import_module("benchmarks.savings").main(quick(tmp_path))
-    roomy, tight, *_ = results_of("savings", tmp_path)["rows"]
-    assert roomy["FLOPs ÷ unsplit"] == 1 < tight["FLOPs ÷ unsplit"]
-    assert "recomputing" in tight["way"] and float(tight["error"]) < 1e-9
+    cases = ["--cases", "unet", "pairs", "long"]
+    importlib.import_module("benchmarks.whole_batch.__main__").main([*quick(tmp_path), *cases])
+    for row in results_of("whole_batch", tmp_path)["rows"]:
+        assert 1 < row["FLOPs"] < 2
+        assert float(row["error"]) < max(1e-5, 10 * float(row["unsplit error"]))
 
 
 def test_two_ranks_are_timed_against_plain_ddp(tmp_path):

@@ -14,7 +14,7 @@ LAYERS = [
     *({name} for name in ("accumulator", "state", "step")),
     {"search", "messages"},
     *({name} for name in ("whole_batch", "predict", "evaluate", "accumulate", "attempt")),
-    {"loss", "model", "layers", "grads"},  # No file is in a circle, which the next test checks.
+    {"loss", "model", "layers", "lazy", "grads"},  # The next test checks that these have no circle.
     *({name} for name in ("distributed", "snapshot", "facts")),
     {"batch", "memory"},
     {"_torch", "types"},

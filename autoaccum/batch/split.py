@@ -47,7 +47,7 @@ from autoaccum.batch.text import (
 )
 from autoaccum.memory.devices import available_ram
 from autoaccum.memory.tracker import bytes_of, uncounted
-from autoaccum.types import as_python, is_count
+from autoaccum.types import is_count
 
 _SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a copy of the batch.
 _HAS_GRAPH = (
@@ -102,9 +102,7 @@ class Batch:
     labels: np.ndarray | None = None  # On the host, once they have been read.
     _originals: dict[int, Tensor] | None = None  # Copies on the host, by the tensors' ids.
 
-    def __init__(
-        self, data: Any, layout: Layout, samples: Samples | None, group: int | None
-    ) -> None:
+    def __init__(self, data: Any, layout: Layout, samples: Samples | None, group: int) -> None:
         """Without `samples`, the `layout` finds them."""
         self.data, self._layout, self._group = data, layout, group
         if samples is None and (flat := _flat_fields(data, layout)):
@@ -130,7 +128,7 @@ class Batch:
             elif tensor.requires_grad:
                 self.refusal = _HAS_GRAPH
         # A unit is what is never cut: a sample, or a BatchNorm group.
-        self.group = group = group or self.samples
+        self.group = group
         self.units = self.samples if group == 1 else count_groups(self.samples, group)
         self.unit_size = (elements or 1) / self.samples * group  # In elements.
 
@@ -331,10 +329,8 @@ def _cut_by_size(sizes: np.ndarray, parts: int) -> list[slice]:
 class BatchReader:
     """The model's `config`, if it has one, names the tokens that stand for images."""
 
-    def __init__(
-        self, split_batch: SplitBatch | None, group: int | None, config: Any = None
-    ) -> None:
-        self.group: int | None = as_python(group)  # Samples that stay together; None for all.
+    def __init__(self, split_batch: SplitBatch | None, group: int, config: Any = None) -> None:
+        self.group = group  # Samples that stay together.
         self.cuts_documents = True  # Until a check shows that the model reads across them.
         self._layout, self.split_batch, self.config = Layout(), split_batch, config
 

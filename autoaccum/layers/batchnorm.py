@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from autoaccum import _torch
 from autoaccum._torch import wrapped_forward
@@ -21,6 +21,11 @@ _FEW_GROUPS = 4  # Up to here, a call for each takes no more operators than Ghos
 
 def uses_batch_statistics(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
+
+
+def keeps_statistics(module: nn.Module) -> bool:
+    """Whether it averages over its samples into buffers, as an InstanceNorm may."""
+    return isinstance(module, _NormBase) and module.training and module.track_running_stats
 
 
 class GroupedBatchNorm:

@@ -423,7 +423,8 @@ class Check:
 
         def guarded() -> T:
             try:
-                return work()
+                with self._model.saving():
+                    return work()
             except Exception as error:
                 is_ours = type(error).__module__.startswith("autoaccum.")
                 if is_ours or recognise(error) or self._objective.needs_graph(error, self._facts):

@@ -34,15 +34,15 @@ _LEVEL = 0.5  # What a uniform or normal draw gives.
 class Deterministic(TorchFunctionMode):
     """Covers the common sources of randomness: dropout is off, and every draw is a constant."""
 
-    def __init__(self, randomness: bool = True, batchnorm: bool = True) -> None:
+    def __init__(self, randomness: bool = True) -> None:
         super().__init__()
-        self._randomness, self._batchnorm = randomness, batchnorm
+        self._randomness = randomness
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _CHANGED:
             return func(*args, **(kwargs or {}))
         kwargs = dict(kwargs or {})
-        if func is functional.batch_norm and self._batchnorm and kwargs["training"] and _in_layer():
+        if func is functional.batch_norm and kwargs["training"] and _in_layer():
             # Each sample by itself, since running statistics may let the activations explode.
             inputs = args[0]
             outputs = functional.layer_norm(inputs, inputs.shape[1:])
@@ -54,7 +54,7 @@ class Deterministic(TorchFunctionMode):
 
 
 def _in_layer() -> bool:
-    """A layer has a warning of its own. A loss that calls `batch_norm` simply couples samples."""
+    """A layer gets its whole batch anyway. A loss that calls `batch_norm` couples samples."""
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "forward":
         frame = frame.f_back

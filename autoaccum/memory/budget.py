@@ -97,6 +97,10 @@ class Gauge:
     def sample(self, *_: object) -> None:
         self._highest = max(self._highest, self._memory.usage().allocated or 0)
 
+    def reached(self, allocated: int) -> None:
+        """For work that knows its own peak, and has it elsewhere than in autograd's nodes."""
+        self._highest = max(self._highest, allocated)
+
     def expected_rise(self, load: float, kind: Hashable) -> float | None:
         rate = self._rise_per_load.get((_class_of(load), kind))
         return None if rate is None else rate * load

@@ -165,25 +165,27 @@ class Planner:
         self.gauge, self.learned = Gauge(budget.memory), LearnedSplit()
         self.is_short_of_memory = False  # After an OOM, or with room for fewer than two batches.
         self._costs: dict[float, Cost] = {}  # The probe's, by size of unit.
-        self._levels: dict[tuple[int, float], int] = {}  # Of saving, by shape. Probes found them.
         self._optimizer_states: int | None = None  # How many parameters have some.
         self._spare = -_READ_EVERY, 0.0  # When the room for prefetching was read, and what it was.
         # The probe's word on the latest shape holds until the free memory is read again.
         self._shape: tuple[int, float] | None = None
         self._least, self._capacity = Split(1), math.inf
 
+    @property
+    def has_grown_back(self) -> bool:
+        """Whether no OOM is holding the split up any more."""
+        return self.may_retry and self.learned.fails == math.inf
+
     def resume(self, learned: LearnedSplit) -> None:
-        self.learned, self._costs, self._levels, self._shape = learned, {}, {}, None
+        self.learned, self._costs, self._shape = learned, {}, None
 
     def choose(
         self,
         batch: Batch,
         reserve: Reserve,
         probe: Callable[[Batch, float], Cost | None],
-        saving: Callable[[Batch], int],
     ) -> Split:
-        """`probe(batch, free memory)` measures a batch. `saving(batch)` gives the level for one
-        that is a single unit, and too large."""
+        """`probe(batch, free memory)` measures a batch."""
         if batch.refusal or batch.borrowed:
             if batch.refusal:  # It raises if a split is demanded.
                 batch.cut(required_parts(self.setting, batch.samples, batch.group))
@@ -203,16 +205,12 @@ class Planner:
             headroom = self.setting.headroom if isinstance(self.setting, Auto) else 0.0
             parts = parts_for(batch.units, self._capacity * (1 - headroom), batch.group)
             parts = max(parts, required_parts(self.setting, batch.units, batch.group))
-            needs_saving = batch.units == 1 < batch.samples and self._capacity < 1
-            if needs_saving and shape not in self._levels:
-                self._levels[shape] = saving(batch)
-            self._least = Split(min(parts, batch.units), self._levels.get(shape, 0))
+            self._least = Split(min(parts, batch.units))
             self._shape = shape
         self.is_short_of_memory = self._capacity < 2 * batch.units or learned.fails < math.inf
         if learned.fails == math.inf or not self.may_retry:
             return self._least
-        split = learned.after_shortage(batch, self._least.parts)
-        return Split(split.parts, max(split.saving, self._least.saving))
+        return learned.after_shortage(batch, self._least.parts)
 
     def probed_bytes(self, batch: Batch, parts: int) -> float | None:
         """Roughly what a micro-batch takes, going by the nearest size that has been probed."""
@@ -250,7 +248,7 @@ class Planner:
             return
         free, learned = usable - reserve(self.budget.device), self.learned
         if learned.free is None or not math.isclose(free, learned.free, rel_tol=noise):
-            learned.free, self._shape, self._levels = free, None, {}
+            learned.free, self._shape = free, None
             learned.capacities = {s: units_within(cost, free) for s, cost in self._costs.items()}
 
     def _probed(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _python_dispatch
 
+from autoaccum._torch import DispatchMode, dispatch_modes
 from autoaccum.types import format_size
 
 _CPU = torch.device("cpu")
@@ -46,13 +47,11 @@ def _allocates(operator: Any) -> bool:
     )
 
 
-class Tracker(_python_dispatch.TorchDispatchMode):
+class Tracker(DispatchMode):
     """While active, counts each new storage until it dies, and raises past `limit`.
 
     It sees the results of operators, not the scratch space inside a kernel.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, device: torch.device = _CPU, limit: float = math.inf) -> None:
         super().__init__()
@@ -62,10 +61,6 @@ class Tracker(_python_dispatch.TorchDispatchMode):
         self.timeline: list[Moment] | None = None
         self._device = device
         self._blocks: dict[int, _Block] = {}
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Otherwise torch.compile silently runs the model uncompiled.
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
         """Counts tensors that were made elsewhere, such as weights."""
@@ -111,14 +106,14 @@ class Tracker(_python_dispatch.TorchDispatchMode):
 
 
 def active_trackers() -> list[Tracker]:
-    if not torch._C._len_torch_dispatch_stack():
-        return []
-    modes = _python_dispatch._get_current_dispatch_mode_stack()
-    return [mode for mode in modes if isinstance(mode, Tracker)]
+    return [mode for mode in dispatch_modes() if isinstance(mode, Tracker)]
 
 
 def uncounted() -> contextlib.AbstractContextManager[Any]:
-    """Hides from the trackers what would live on the host if the device were a GPU."""
-    if active_trackers():
+    """Hides from the trackers what would live on the host if the device were a GPU.
+
+    Lazy rows do not see it either, so it is real.
+    """
+    if any(isinstance(mode, DispatchMode) for mode in dispatch_modes()):
         return _python_dispatch._disable_current_modes()
     return contextlib.nullcontext()

@@ -153,7 +153,7 @@ def _kinds_of_hooks(modules: list[nn.Module]) -> tuple[Any, ...]:
 
 
 class Interceptor:
-    """While active, module calls go to `answer`, outside of which the modules run as usual.
+    """While active, module calls go to `answer`.
 
     If it gives NotImplemented, the module runs whole and its own calls are intercepted.
     """
@@ -175,11 +175,9 @@ class Interceptor:
         # A `checkpoint` in the loss runs again in backward, on a GPU in another thread.
         return threading.get_ident() == self._thread or is_in_backward()
 
-    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         answer: Any = self._answer()
-        with self.paused(), _torch.outside_our_modes():
-            outputs = answer(module, args, kwargs)
-        return _torch.call_as_usual(module, args, kwargs) if outputs is NotImplemented else outputs
+        return answer(module, args, kwargs)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -16,6 +16,8 @@ from autoaccum._torch import Context, graph_without_activations, replays_cuda_gr
 from autoaccum.batch.containers import moved, on_host
 from autoaccum.batch.merge import owning_its_memory
 from autoaccum.distributed.strategy import Strategy
+from autoaccum.lazy.mode import current_rows
+from autoaccum.lazy.tensor import real_copy
 
 Tensors = list[Any]  # Each a tensor or None.
 
@@ -153,7 +155,8 @@ class Chunked:
 
 def chunk_of(tensors: Tensors, cuts: list[Cut | None], chunk: int) -> Tensors:
     def take(tensor: Tensor, cut: Cut | None) -> Tensor:
-        return tensor if cut is None else tensor[(slice(None),) * cut.axis + (cut.chunks[chunk],)]
+        rows = tensor if cut is None else tensor[(slice(None),) * cut.axis + (cut.chunks[chunk],)]
+        return rows if (lazy := current_rows()) and lazy.is_on else real_copy(rows)
 
     pairs = zip(tensors, cuts, strict=True)
     return [None if tensor is None else take(tensor.detach(), cut) for tensor, cut in pairs]

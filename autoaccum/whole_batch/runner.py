@@ -1,223 +1,235 @@
-"""Whole-batch mode: `compute_loss` runs once on the whole batch, and its module calls are cut."""
+"""Runs a batch that must not be cut: once, under lazy rows, with some modules as opaque nodes."""
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from autoaccum.attempt import Attempt, Backward, Plan, Result
-from autoaccum.batch.containers import moved, on_host
-from autoaccum.batch.merge import join_batches, own_rows
-from autoaccum.batch.split import Batch, BatchReader, MicroBatch
-from autoaccum.distributed.strategy import Strategy
-from autoaccum.facts import Facts, Learned, Lesson
-from autoaccum.layers.checkpointing import repeated_blocks
-from autoaccum.layers.savings import ALL_BLOCKS
-from autoaccum.loss.compare import Tolerance
-from autoaccum.loss.objective import Objective
-from autoaccum.loss.record import LOSS
-from autoaccum.memory.oom import recognise, release_frames
-from autoaccum.snapshot import draw_seed, seeded
-from autoaccum.types import BatchDoesNotFitError
+from autoaccum import _torch
+from autoaccum.attempt import Attempt, Backward
+from autoaccum.batch.containers import map_tensors, moved, on_host
+from autoaccum.batch.split import Batch
+from autoaccum.distributed.strategy import Failure, Strategy
+from autoaccum.facts import Facts, Learned, Restart
+from autoaccum.layers.batchnorm import uses_batch_statistics
+from autoaccum.layers.savings import LAZY_ROWS
+from autoaccum.lazy.keep import Keeper
+from autoaccum.lazy.layout import Cut
+from autoaccum.lazy.mode import LazyRows, lazy_rows
+from autoaccum.lazy.store import Room
+from autoaccum.memory.planner import Planner
+from autoaccum.model import TrackedModel
+from autoaccum.types import Auto, format_size
 from autoaccum.whole_batch.splitter import Splitter
-from autoaccum.whole_batch.trial import ChunkSpecs, Restart
+from autoaccum.whole_batch.trial import ChunkSpecs
 
-# Why a loss that should run on the whole batch does not, and the cure.
-_MEMORY = (
-    "The inputs and outputs of its module calls do not fit on the device whole. Use a smaller "
-    "batch or more memory, or reduce the outputs inside the module"
+_LESS = 0.75  # Of the memory for kept tensors, after each OOM.
+_FIXED_SHARE = 0.75  # Of the free memory, under a fixed split, which has no `headroom`.
+_MOST_WHOLE = (
+    0.25  # Of the free memory, for operators that run whole, before their modules are cut.
 )
-_LAYER = (
-    "The layer {} couples the samples, and does not fit with all of them at once. Use a "
-    "smaller batch or more memory"
-)
-_SHAPES = (
-    "The ranks' batches cannot be joined, so each rank takes the loss of its own. Give them "
-    "the same fields, padded to the same sizes, and none that requires a gradient"
-)
-_RANKS = (
-    "The ranks get different losses from the joined batch, so each takes the loss of its own. "
-    "Let it use torch's global random generator, and no state that differs between ranks"
-)
+_TRIES = 2  # After an OOM in something that no chunk size affects. The shortage may have passed.
 
 
-class WholeBatch:
-    """The attempts at one batch in this mode. If it cannot be had, `obstacle` says why."""
+class Whole(NamedTuple):
+    """A tensor that had to exist whole."""
 
-    def __init__(
-        self,
-        objective: Objective,
-        specs: ChunkSpecs,
-        strategy: Strategy,
-        reader: BatchReader,
-        can_retry: bool,
-    ) -> None:
-        self._objective, self._model, self._specs = objective, objective.model, specs
-        self._strategy, self._reader, self._can_retry = strategy, reader, can_retry
-        self.obstacle: str | None = None
-        self._splitter: Splitter | None = None
-        self._batch: Batch | None = None  # That of all ranks, if they can be joined.
-        self._own = slice(0, 0)  # This rank's samples in it.
-        self._sizes: list[int] = []  # The samples of each rank.
-        self._is_shared = self._is_unsplit = self._may_recompute = False
-        self._has_had_second_try = False  # After an OOM that no finer cut can cure.
-        self._load = math.inf
+    nbytes: int
+    reason: str
+    layer: str | None
 
-    def prepare(self, plan: Plan, facts: Facts) -> bool:
-        """Whether the ranks use this mode, which they do together."""
-        strategy, batch = self._strategy, plan.cuts[0].batch if plan.cuts else None
-        self._batch, self._own = batch, slice(0, batch.samples if batch else 0)
-        self.obstacle, self._is_shared, self._splitter = None, False, None
-        self._load = batch.units * batch.unit_size if batch else math.inf
-        if strategy.any(batch and self._load >= facts.too_large):
-            layer = self._specs.coupling_layer
-            self.obstacle = _LAYER.format(layer) if layer else _MEMORY
-            return False
-        self._sizes = strategy.gather(self._own.stop)
-        if strategy.size > 1 and any(self._sizes):
-            self._join(batch, facts)
-        # Each rank by itself is not exact, so a last check comes first.
-        return self.obstacle is None or facts.is_approximate or self._objective.is_whole
 
-    def train(
-        self, attempt: Attempt, run: Callable[..., Result], backward: Backward
-    ) -> Result | Lesson:
-        """`run(batch, weight, then)` is the plain forward and backward pass."""
+class Runner:
+    """It lasts from step to step, and knows how its latest run went."""
 
-        def require_no_leaks(loss: Tensor, outputs: Any) -> Any:
-            assert self._splitter is not None
-            self._splitter.require_no_leaks([loss])
-            return outputs
+    def __init__(self, model: TrackedModel, planner: Planner, trains: bool) -> None:
+        self._model, self._planner = model, planner
+        self.specs, self._keeper = ChunkSpecs(model, trains), Keeper()
+        self.begin_batch()
 
-        share = self._own.stop * self._strategy.size / (sum(self._sizes) or 1)
-        weight = 1.0 if self._is_shared else share  # The ranks' gradients are averaged.
-        return self._run(
-            attempt, lambda batch: run(batch, weight, require_no_leaks), backward.around
-        )
+    def begin_batch(self) -> None:
+        self._tries = 0
+        self.begin_attempt()
 
-    def evaluate(self, attempt: Attempt, run: Callable[..., Result]) -> Result | Lesson:
-        return self._run(attempt, lambda batch: run(batch, self._splitter), contextlib.nullcontext)
-
-    def give_way(self, is_finest: bool, facts: Facts) -> tuple[str, Learned] | None:
-        """After an OOM, what to do if a finer cut is not the cure."""
-        if (splitter := self._splitter) is None:
-            return None
-        is_outside = not (splitter.is_in_chunk or self._is_unsplit)
-        can_recompute = self._may_recompute and repeated_blocks(self._model.module)
-        is_beside_graphs = splitter.calls_begun > (0 if is_outside or is_finest else 1)
-        if splitter.keeps_last and is_beside_graphs:
-            return "replaying the last micro-batch too", Learned({"replays_all": True}, False)
-        if not is_outside and (not is_finest or can_recompute or self._objective.is_whole):
-            return None
-        if not self._has_had_second_try:
-            self._has_had_second_try = True
-            return "running the whole loss again", Learned(is_shared=False)
-        if self._objective.is_whole:
-            raise BatchDoesNotFitError(
-                f'With `reduction="whole"`, the loss needs the whole batch at once. '
-                f"{_MEMORY}. {self._strategy.memory.describe()}"
-            )
-        return "the loss does not fit whole, so splitting it", self._too_large(facts)
-
-    def _too_large(self, facts: Facts) -> Learned:
-        return Learned({"too_large": min(facts.too_large, self._load)}, False)
-
-    def _run(
-        self, attempt: Attempt, run: Callable[[MicroBatch], Result], around_backward: Any
-    ) -> Result | Lesson:
-        if (whole := self._batch) is None:
-            return self._of_all_ranks(Result())
-        model, objective, plan = self._model, self._objective, attempt.plan
-        attempt.cut, start = next(iter(plan.cuts), None), self._own.start
-        own = attempt.cut.batch.cut(attempt.cut.split.parts) if attempt.cut else ()
-        cuts = [slice(start + rows.start, start + rows.stop) for rows in own]
-        keeps_last = objective.trains and not attempt.facts.replays_all
-        strategy = self._strategy if self._is_shared else None
-        self._splitter = splitter = Splitter(
-            model, self._specs, whole.samples, cuts, strategy, around_backward, keeps_last
-        )
-        self._may_recompute = plan.saving < ALL_BLOCKS and objective.trains
-        self._is_unsplit = len(cuts) == 1 and not self._is_shared
-        try:
-            with (
-                self._drawing_together(),
-                contextlib.nullcontext() if self._is_unsplit else splitter.active(),
-            ):
-                model.running, model.in_loss = whole.samples, True
-                model.has_graphs |= whole.has_graphs
-                rows = slice(0, whole.samples)
-                result = run(
-                    MicroBatch(whole.on_device(rows, model.device), whole.samples, whole, rows)
-                )
-        except Restart:
-            return Learned(is_shared=False)
-        except Exception as error:
-            # A fixed split is never retried, but it may do without a kept graph, or this mode.
-            if not recognise(error) or self._can_retry or (objective.is_whole and not keeps_last):
-                raise
-            release_frames(error)
-        else:
-            samples, outputs = self._own.stop - start, result.outputs
-            if outputs is not None and samples:
-                is_all = not self._is_shared
-                attempt.outputs.add(
-                    outputs if is_all else own_rows(outputs, self._own, whole.samples), samples
-                )
-            return self._of_all_ranks(result._replace(outputs=None))
-        finally:  # Or they would be in cycles.
-            splitter.replays.release()
-            splitter.backward_pass, splitter.on_outputs = contextlib.nullcontext, lambda *_: None
-        self._strategy.memory.free()
-        return (
-            Learned({"replays_all": True}, False) if keeps_last else self._too_large(attempt.facts)
-        )
-
-    def _of_all_ranks(self, own: Result) -> Result | Lesson:
-        if self._strategy.size == 1:
-            return own
-        results = [result for result in self._strategy.gather(on_host(own)) if result.samples]
-        if self._is_shared:
-            losses = torch.stack([result.values[LOSS].reshape(()) for result in results])
-            dtypes = {
-                losses.dtype,
-                self._model.autocast_dtype,
-                *(p.dtype for p in self._model.parameters),
-            }
-            rounding = Tolerance.of(filter(None, dtypes), is_loose=True).values
-            is_same = torch.allclose(losses, losses[0], rounding, rounding * 1e-2, equal_nan=True)
-            return own if is_same else Learned({"differs_by_rank": True})
-        samples = sum(self._sizes)
-        values = {
-            name: sum(result.values[name] * result.samples for result in results) / samples
-            for name in (results[0].values if results else ())
-        }
-        return Result(
-            samples, moved(values, self._model.device), all(r.has_gradient for r in results)
-        )
-
-    def _join(self, batch: Batch | None, facts: Facts) -> None:
-        reader, strategy, joined = self._reader, self._strategy, None
-        if strategy.any(batch and (batch.leaves or batch.refusal)):
-            self.obstacle = _SHAPES
-        elif facts.differs_by_rank:
-            self.obstacle = _RANKS
-        else:
-            shares = strategy.gather([on_host(batch.data)] if batch else [])
-            joined = join_batches(reader, [reader.read(data) for share in shares for data in share])
-            self.obstacle = _SHAPES if strategy.any(joined is None) else None
-        if not self.obstacle:
-            start = sum(self._sizes[: strategy.rank])
-            self._batch, self._own = joined, slice(start, start + self._sizes[strategy.rank])
-            self._is_shared = True
+    def begin_attempt(self) -> None:
+        self._largest = Whole(0, "", None)
+        self._unserved: set[type] = set()  # Classes of modules in which something has run whole.
+        self._whole_bytes = 0
+        self._work, self._has_nodes = 1.0, False  # The first is over that of an unsplit run.
+        self._has_run = self._was_in_chunk = self._has_kept = self._has_many_graphs = False
 
     @contextlib.contextmanager
-    def _drawing_together(self) -> Iterator[None]:
-        """The ranks compute one loss, so it draws the same numbers on each. Their chunks do not."""
-        if not self._is_shared:
-            yield
-            return
-        with seeded(self._strategy.gather(draw_seed())[0], self._model.devices):
-            yield
+    def running(
+        self,
+        attempt: Attempt,
+        samples: int,
+        cuts: Sequence[slice],
+        backward: Backward | None,
+        ranks: Strategy | None = None,
+        has_nodes: bool = False,
+    ) -> Iterator[LazyRows | None]:
+        """Of so many `samples`, this rank has those in `cuts`, and other `ranks` the rest.
+
+        With `has_nodes`, the caller will make opaque nodes itself.
+        """
+        model, facts, setting = self._model, attempt.facts, self._planner.setting
+        share = 1 - setting.headroom if isinstance(setting, Auto) else _FIXED_SHARE
+        placement = backward.placement if backward else None
+        room = Room.of(self._planner.budget.memory, share * facts.keep_share, placement)
+        is_cut = len(cuts) > 1
+        cuts_all = facts.cuts_all_calls or attempt.plan.saving > LAZY_ROWS
+        cuts_all &= not model.has_batch_statistics()
+        is_opaque = partial(self._is_opaque, facts.opaque, cuts_all)
+        splitter = rows = None
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: self._note_end(splitter, rows))
+            if is_cut:
+                on_whole = partial(self._note_whole, facts, room.free * _MOST_WHOLE)
+                edges = _edges(cuts, samples)
+                rows = stack.enter_context(
+                    lazy_rows(model.modules(), model.device, edges, room, self._keeper)
+                )
+                rows.store.on_whole, rows.cuts_draws = on_whole, ranks is None
+            if (
+                ranks
+                or has_nodes
+                or (is_cut and (facts.opaque or any(map(is_opaque, model.modules()))))
+            ):
+                splitter = Splitter(model, self.specs, samples, cuts, is_opaque, ranks, rows)
+                splitter.most_bytes = (
+                    math.inf if cuts_all or not is_cut else room.free * facts.keep_share / 2
+                )
+                if backward:
+                    splitter.backward_pass, splitter.keeps_last = (
+                        backward.around,
+                        facts.keep_share == 1,
+                    )
+                stack.enter_context(splitter.active())
+            elif is_cut:
+                stack.enter_context(_torch.uncompiled())
+            yield rows
+
+    def data_of(self, batch: Batch, rows: LazyRows | None, duplicate: bool) -> Any:
+        """The whole batch, whose large fields stay where they are until a chunk is needed."""
+        device, data = self._model.device, batch.data
+        if rows is None:
+            return batch.on_device(slice(0, batch.samples), device, duplicate)
+        store, known = rows.store, dict[int, Tensor]()
+
+        def lazily(tensor: Tensor) -> Tensor:
+            is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.numel()
+            if not is_plain or tensor.is_nested or tensor.requires_grad or tensor.is_complex():
+                return tensor
+            # Labels and masks are mostly small, and are soon needed whole, to be counted.
+            is_worth_it = tensor.is_floating_point() or tensor.nbytes > 16 * store.room.small
+            if not is_worth_it or tensor.shape[:1] != (batch.samples,):
+                return tensor
+            if id(tensor) not in known:
+                own = (
+                    on_host(tensor)
+                    if duplicate and tensor.is_cpu and device.type == "cpu"
+                    else tensor
+                )
+                with store.below():
+                    known[id(tensor)] = store.from_host(own, Cut(0, rows.cuts.edges))
+            return known[id(tensor)]
+
+        with rows.switched(False):
+            return moved(map_tensors(lazily, data), device, duplicate)
+
+    def _is_opaque(self, classes: frozenset[type], cuts_all: bool, module: nn.Module) -> bool:
+        """Whether its calls have to run in micro-batches, because operators cannot serve it."""
+        model, modules = self._model, _torch.modules_of(module)
+        if model.needs_whole_batch(modules):
+            return False
+        return cuts_all or any(
+            type(own) in classes
+            or _torch.compiled_part(own) is not None
+            or uses_batch_statistics(own)
+            for own in modules
+        )
+
+    def _note_whole(self, facts: Facts, most: float, reason: str, nbytes: int) -> None:
+        running = _torch.modules_being_called()
+        if nbytes >= self._largest.nbytes:
+            self._largest = Whole(nbytes, reason, type(running[0]).__name__ if running else None)
+        self._unserved.update(type(module) for module in running[:1])
+        self._whole_bytes += nbytes * bool(running)
+        if self._whole_bytes > most and not self._unserved <= facts.opaque:
+            raise Restart(Learned({"opaque": facts.opaque | self._unserved}, False))
+
+    def _note_end(self, splitter: Splitter | None, rows: LazyRows | None) -> None:
+        self._has_run, self._has_nodes = True, bool(splitter and splitter.has_replays)
+        self._was_in_chunk = not (rows or splitter) or bool(splitter and splitter.is_in_chunk)
+        graphs = splitter.calls_begun if splitter and splitter.keeps_last else 0
+        self._has_kept, self._has_many_graphs = graphs > 0, graphs > 1
+        if rows:
+            store = rows.store
+            self._was_in_chunk |= store.is_sweeping
+            self._has_kept |= store.has_kept
+            self._work = store.work_done / store.work_recorded if store.work_recorded else 1.0
+            self._planner.gauge.reached(store.peak)
+
+    def describe(self, facts: Facts) -> str:
+        """Why the latest run was not cut, and what that has cost."""
+        cost = f"about {self._work:.1f} times the computation of an unsplit step"
+        cost = "one more forward pass" if self._has_nodes else cost
+        if facts.whole_batch or not self._model.needs_whole_batch():
+            reason = f", since {facts.whole_batch}" if facts.whole_batch else ""
+            return f"The loss runs once on the whole batch{reason}. That takes {cost}"
+        return (
+            f"BatchNorm keeps the statistics of the whole batch, which takes {cost}. "
+            "`batchnorm_group=32` is faster, and normalises each 32 samples by themselves"
+        )
+
+    # After an OOM.
+
+    def give_way(self, facts: Facts, is_finest: bool) -> tuple[str | None, Learned] | None:
+        """What to change, in words and in the facts. Without words, the split is doubled too.
+        None if nothing is left that could help."""
+        if not self._has_run:
+            return None, Learned(is_shared=False)
+        if new := self._unserved - facts.opaque:
+            names = ", ".join(sorted(kind.__name__ for kind in new))
+            return f"running {names} in micro-batches", Learned(
+                {"opaque": facts.opaque | new}, False
+            )
+        less = Learned({"keep_share": facts.keep_share * _LESS**self._has_kept}, False)
+        can_double = self._planner.may_retry and not is_finest
+        if self._has_many_graphs:
+            return "replaying the last micro-batch of each call too", less
+        if self._was_in_chunk and can_double:
+            return None, less
+        self._tries += 1
+        if self._tries <= _TRIES and (can_double or self._has_kept):
+            return None if can_double else "keeping fewer tensors", less
+        if not (facts.cuts_all_calls or self._model.has_batch_statistics()):
+            self._tries = 0
+            return "running each module call in micro-batches", Learned(
+                {"cuts_all_calls": True}, False
+            )
+        return (None, less) if self._planner.may_retry and self._was_in_chunk else None
+
+    def shortage(self, failure: Failure) -> str:
+        """What did not fit."""
+        nbytes, reason, layer = self._largest
+        last = f"The last error was: {(failure.text or '').splitlines()[0].rstrip('.')}"
+        if reason:
+            size = f"all {format_size(nbytes)}" if nbytes else "all of its tensors"
+            return f"In {layer or 'the loss'}, {reason} needs {size} at once. {last}"
+        return f"It does not fit even in chunks. {last}"
+
+
+def _edges(cuts: Sequence[slice], samples: int) -> tuple[int, ...]:
+    """The other ranks' rows get chunks of the same size."""
+    size = cuts[0].stop - cuts[0].start
+    return (
+        *range(0, cuts[0].start, size),
+        *(cut.start for cut in cuts),
+        *range(cuts[-1].stop, samples, size),
+        samples,
+    )

@@ -2,17 +2,19 @@
 
 import contextlib
 import itertools
-import weakref
+import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autoaccum import _torch
-from autoaccum._torch import Context, modules_of, parameters_in
+from autoaccum._torch import NOTHING, Context, modules_of, parameters_in
 from autoaccum.batch.split import cut_rows
 from autoaccum.distributed.strategy import Strategy
+from autoaccum.lazy.mode import LazyRows
 from autoaccum.loss.compare import checksum
 from autoaccum.memory.oom import recognise
 from autoaccum.memory.planner import ceil_div
@@ -41,7 +43,11 @@ class Withheld:
 
 
 class Splitter:
-    """Of `samples` in all, this rank runs those in `cuts`, and `strategy` the rest."""
+    """Of `samples` in all, this rank runs those in `cuts`, and the other `ranks` the rest.
+
+    The calls of modules that are opaque run in those micro-batches. With other ranks, every call
+    that can be is cut: if it is not opaque, this rank's rows are one chunk, and stay `lazy`.
+    """
 
     def __init__(
         self,
@@ -49,22 +55,25 @@ class Splitter:
         specs: ChunkSpecs,
         samples: int,
         cuts: Sequence[slice],
-        strategy: Strategy | None = None,
-        backward_pass: Callable[[list[Tensor]], Context] = contextlib.nullcontext,
-        keeps_last: bool = False,
+        is_opaque: Callable[[nn.Module], bool],
+        ranks: Strategy | None,
+        lazy: LazyRows | None,
     ) -> None:
         self.model, self.specs, self.samples, self.cuts = model, specs, samples, cuts
-        self.strategy, self.backward_pass = strategy or Strategy(), backward_pass
-        self.keeps_last = keeps_last  # The graph of each call's last chunk.
-        self.calls_begun, self.replays = 0, Replays()
+        self.strategy, self._is_opaque, self._lazy = ranks or Strategy(), is_opaque, lazy
+        self.backward_pass: Callable[[list[Tensor]], Context] = contextlib.nullcontext
+        self.keeps_last = False  # The graph of each call's last chunk.
+        self.most_bytes = math.inf  # Of a call's outputs. With more, the calls inside it are cut.
+        self.calls_begun, self.has_replays, self.replays = 0, False, Replays()
         self.interceptor = Interceptor(self.answer)
         self.is_in_chunk = False  # Still true after an error there.
         self.on_outputs: Callable[..., None] = lambda *_: None  # As a forward hook.
         self.withholding: dict[str, nn.Module] = {}  # By the names that an error may mention.
-        self._nodes: list[tuple[range, weakref.ref[nn.Module]]] = []
+        self._nodes: list[tuple[range, Callable[[], Exception]]] = []
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        self.model.splitter = self
         try:
             with self.interceptor:
                 yield
@@ -76,33 +85,41 @@ class Splitter:
                     raise self.specs.refuse(module) from None
             self.specs.require_no_traces()
             raise
+        finally:  # Or they would be in cycles.
+            self.model.splitter = None
+            self.replays.release()
+            self.backward_pass, self.on_outputs = contextlib.nullcontext, lambda *_: None
         self.specs.require_no_traces()
+
+    @contextlib.contextmanager
+    def in_chunk(self, is_lazy: bool = False) -> Iterator[None]:
+        """Inside, modules run as they would without whole-batch mode, compiled ones too."""
+        self.is_in_chunk = not is_lazy
+        with (
+            self.interceptor.paused(),
+            _torch.outside_our_modes(),
+            self._lazy.switched(is_lazy) if self._lazy else NOTHING,
+        ):
+            yield
+        self.is_in_chunk, self.model.running = False, self.samples
 
     def require_no_leaks(self, roots: list[Any]) -> None:
         """A chunk's own graph must not be reached, as by a loss that a layer has stored."""
         for node in _torch.nodes_of(roots):
-            for numbers, ref in self._nodes:
-                if _torch.number_of(node) in numbers and (module := ref()) is not None:
-                    raise self.specs.refuse(module)
-
-    def apply(self, split: "SplitCall") -> Tensors:
-        def require_whole() -> None:  # The graph keeps this, so it must not hold the call.
-            raise specs.refuse(module)
-
-        specs, module = self.specs, split.call.module
-        tensors = split.chunked()(split.inputs)
-        for index in split.intermediates:  # What comes through the other outputs would be missing.
-            if tensors[index].requires_grad:
-                _torch.when_gradient_is_read(tensors[index], require_whole)
-        return tensors
+            for numbers, refuse in self._nodes:
+                if _torch.number_of(node) in numbers:
+                    raise refuse()
 
     @property
     def chunk(self) -> int:
         return self.cuts[0].stop - self.cuts[0].start if self.cuts else 1
 
-    def rows_for(self, rows: int) -> list[slice]:
+    def rows_for(self, rows: int, as_one: bool) -> list[slice]:
         """This rank's chunks of a call with so many rows."""
         cuts, samples = self.cuts, self.samples
+        if as_one and cuts:
+            own = self.rows_for(rows, False)
+            return [slice(own[0].start, own[-1].stop)] if own else []
         if rows % samples == 0 or not cuts:
             return [slice(c.start * rows // samples, c.stop * rows // samples) for c in cuts]
         start, stop = cuts[0].start * rows // samples, cuts[-1].stop * rows // samples
@@ -111,25 +128,49 @@ class Splitter:
         return [slice(start + cut.start, start + cut.stop) for cut in even]
 
     def answer(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        call = Call(module, args, kwargs, self.samples)
-        for leaf in call.leaves:
+        for leaf in flatten([*args, *kwargs.values()]) if self.withholding else ():
             if isinstance(leaf, Withheld):
                 raise leaf._refuse()
-        if _torch.is_transforming():  # A chunk's detached rows would lose their tangents.
+        is_opaque = self._is_opaque(module)
+        # Under `torch.func`, a chunk's detached rows would lose their tangents.
+        if not (is_opaque or self.strategy.size > 1) or _torch.is_transforming():
             return NotImplemented
-        self.is_in_chunk = True
-        spec = self.specs.of(call, self.samples, self.chunk)
-        self.is_in_chunk = False
-        if self.strategy.vote(spec is None)[0] or spec is None:
+        with self.in_chunk():
+            call = Call(module, args, kwargs, self.samples)
+            spec = self.specs.of(call, self.samples, self.chunk)
+        is_too_large = spec and module._modules and spec.bytes_per_row * call.rows > self.most_bytes
+        # Ranks cannot leave BatchNorm to the calls inside, which may not be cut.
+        is_too_large = is_too_large and not self.model.needs_whole_batch(modules_of(module))
+        if self.strategy.any(spec is None or is_too_large) or spec is None:
             return NotImplemented
+        refuse = partial(self.specs.refuse, module)
+        outputs = self.split(call, spec, refuse, bool(self._lazy) and not is_opaque)
+        self.on_outputs(module, args, outputs)
+        return outputs
+
+    def split(
+        self, call: Call, spec: ChunkSpec, refuse: Callable[[], Exception], is_lazy: bool = False
+    ) -> Any:
+        """Makes the call in chunks. `refuse` gives the error for what only they can show."""
+
+        def require_whole() -> None:  # The graph keeps this, so it must not hold the call.
+            raise refuse()
+
         first = _torch.nodes_made()
         self.calls_begun += torch.is_grad_enabled()
-        with self._drawing_alone(), self.specs.learning_about(module) as differentiates:
-            split = SplitCall(self, call, spec, differentiates)
-            outputs = split.outputs(self.apply(split))
-        self._nodes.append((range(first, max(first, split.last_node)), weakref.ref(module)))
-        self.model.running = self.samples
-        self.on_outputs(module, args, outputs)
+        self.has_replays |= not is_lazy
+        with (
+            self.in_chunk(is_lazy),
+            self._drawing_alone(),
+            self.specs.learning_about(call.module) as differentiates,
+        ):
+            split = SplitCall(self, call, spec, refuse, differentiates, is_lazy)
+            tensors = split.chunked()(split.inputs)
+            for index in split.intermediates:  # What comes through other outputs would be missing.
+                if tensors[index].requires_grad:
+                    _torch.when_gradient_is_read(tensors[index], require_whole)
+            outputs = split.outputs(tensors)
+        self._nodes.append((range(first, max(first, split.last_node)), refuse))
         return outputs
 
     @contextlib.contextmanager
@@ -146,10 +187,16 @@ class SplitCall:
     """One call as a chunked function of its tensors."""
 
     def __init__(
-        self, splitter: Splitter, call: Call, spec: ChunkSpec, differentiates: bool
+        self,
+        splitter: Splitter,
+        call: Call,
+        spec: ChunkSpec,
+        refuse: Callable[[], Exception],
+        differentiates: bool,
+        is_lazy: bool,
     ) -> None:
-        self._splitter, self.call, self.spec = splitter, call, spec
-        self._chunks = splitter.rows_for(call.rows)
+        self._splitter, self.call, self.spec, self._refuse = splitter, call, spec, refuse
+        self._chunks, self._is_lazy = splitter.rows_for(call.rows, as_one=is_lazy), is_lazy
         self._places = [i for i, leaf in enumerate(call.leaves) if isinstance(leaf, Tensor)]
         self.inputs = [call.leaves[place] for place in self._places]
         self.last_node = 0
@@ -216,9 +263,6 @@ class SplitCall:
             self._splitter.withholding[name] = self.call.module
         return Withheld(kind, self._refuse)
 
-    def _refuse(self) -> Exception:
-        return self._splitter.specs.refuse(self.call.module)
-
     def _samples_in(self, chunk: int) -> int:
         rows, (per_sample, rest) = (
             self._chunks[chunk],
@@ -240,10 +284,10 @@ class SplitCall:
         for place, tensor in zip(self._places, tensors, strict=True):
             inputs[place] = tensor
         splitter.model.running = self._samples_in(chunk)
-        splitter.is_in_chunk, first_node = True, _torch.nodes_made()
+        first_node = _torch.nodes_made()
         self._rewind()
         torch.clear_autocast_cache()  # Or chunks would share the graph of the weights' casts.
-        with self._flags.autocast():
+        with self._flags.autocast(), _torch.uncompiled() if self._is_lazy else NOTHING:
             outputs = call.run(inputs)[0]
         torch.clear_autocast_cache()
         leaves = flatten(outputs)
@@ -251,7 +295,6 @@ class SplitCall:
             raise self._refuse()
         if not self._is_replaying:
             self._note(outputs, leaves, tensors, first_node)
-            splitter.is_in_chunk = False
         if chunk in (0, len(self._chunks) - 1 - self._keeps_last):
             self._require_same_as_first_run(chunk, leaves)
         return [
@@ -306,16 +349,14 @@ class SplitCall:
     @contextlib.contextmanager
     def _replaying(self) -> Iterator[None]:
         assert self._before is not None
-        splitter = self._splitter
-        self._is_replaying = splitter.is_in_chunk = True
+        self._is_replaying = True
         with (
-            splitter.interceptor.paused(),
+            self._splitter.in_chunk(self._is_lazy),
             self._before.revisited(),
             self._flags.revisited(),
             _torch.own_saved_tensors(),
         ):
             yield
-        splitter.is_in_chunk, splitter.model.running = False, splitter.samples
 
     @contextlib.contextmanager
     def _resuming(self) -> Iterator[None]:

@@ -22,7 +22,8 @@ from autoaccum._torch import (
     outside_our_modes,
     uncompiled,
 )
-from autoaccum.layers.batchnorm import uses_batch_statistics
+from autoaccum.facts import Learned, Restart
+from autoaccum.lazy.tensor import real_copy
 from autoaccum.loss.compare import (
     Observation,
     Status,
@@ -35,7 +36,7 @@ from autoaccum.loss.deterministic import Deterministic
 from autoaccum.loss.inspection import doubts_inside
 from autoaccum.loss.record import record_inside
 from autoaccum.memory.oom import recognise, release_frames
-from autoaccum.memory.tracker import Tracker
+from autoaccum.memory.tracker import Tracker, bytes_of
 from autoaccum.model import TrackedModel
 from autoaccum.snapshot import SavedAttributes, rewinder
 from autoaccum.whole_batch.calls import BoundsChecked, Call, flatten, is_plain, rows_of, unflatten
@@ -50,6 +51,22 @@ class ChunkSpec:
     example: Any  # Outputs of the right form.
     types: tuple[type, ...]  # Of their leaves.
     returns_argument: int | None  # A container that the module fills in and hands back.
+    bytes_per_row: float  # Of the outputs.
+
+    @classmethod
+    def of(
+        cls,
+        outputs: Any,
+        cut: tuple[int, ...],
+        axes: tuple[int | None, ...],
+        types: tuple[type, ...] | None = None,
+        returns_argument: int | None = None,
+        bytes_per_row: float = 0.0,
+    ) -> "ChunkSpec":
+        leaves = flatten(outputs)
+        example = unflatten(outputs, (leaf if is_plain(leaf) else ... for leaf in leaves))
+        types = types or tuple(map(type, leaves))
+        return cls(cut, axes, example, types, returns_argument, bytes_per_row)
 
 
 class _Run(NamedTuple):
@@ -119,7 +136,12 @@ class Trial:
             return [leaf[row] for row in rows]
         if not isinstance(leaf, Tensor):
             return leaf[rows] if index in self._cut else leaf
-        own = leaf.detach()[rows] if index in self._cut else leaf.detach()
+        own = leaf.detach()
+        own = (
+            torch.cat([real_copy(own[r : r + 1]) for r in rows])
+            if index in self._cut
+            else real_copy(own)
+        )
         return own.requires_grad_(leaf.requires_grad)
 
     def _inspect(self) -> bool:
@@ -179,8 +201,8 @@ class Trial:
         return Observation(dict(enumerate(values)), run.gradient, frozenset(dtypes))
 
     def _spec(self, run: _Run, axes: tuple[int | None, ...]) -> ChunkSpec:
-        example = unflatten(run.outputs, (leaf if is_plain(leaf) else ... for leaf in run.leaves))
-        return ChunkSpec(self._cut, axes, example, self._types, self._returns_argument)
+        size = bytes_of(leaf for leaf in run.leaves if isinstance(leaf, Tensor)) / len(self._rows)
+        return ChunkSpec.of(run.outputs, self._cut, axes, self._types, self._returns_argument, size)
 
     def _run(self, items: slice, whole: list[Any] | None = None) -> _Run:
         self._model.running = items.stop - items.start
@@ -303,8 +325,7 @@ _MOST_LEFT_WHOLE = 3  # Arguments that are suspected of having as many rows by c
 _MOST_RESTARTS = 4  # A module that the loss builds anew needs a trial in every run.
 
 
-class Restart(Exception):
-    """Ends a run of the loss from deep inside it, after `ChunkSpecs` has learned something."""
+_AGAIN = Learned(is_shared=False)  # `ChunkSpecs` has learned something.
 
 
 class ChunkSpecs:
@@ -317,7 +338,6 @@ class ChunkSpecs:
         self._refused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._refusals: dict[type, int] = {}
         self._differentiating: set[type] = set()  # Modules whose forward needs its activations.
-        self.coupling_layer: str | None = None  # The innermost whose rows affect each other.
         self._has_traces, self._restarts = False, 0
 
     def forget(self) -> None:
@@ -331,7 +351,7 @@ class ChunkSpecs:
         has_traces, self._has_traces = self._has_traces, False
         self._restarts = self._restarts + 1 if has_traces else 0
         if has_traces:
-            raise Restart("a hook has kept tensors from a trial") from None
+            raise Restart(_AGAIN) from None
 
     @contextlib.contextmanager
     def learning_about(self, module: nn.Module) -> Iterator[bool]:
@@ -342,13 +362,13 @@ class ChunkSpecs:
             if not lacks_activations(error) or type(module) in self._differentiating:
                 raise
             self._differentiating.add(type(module))
-            raise Restart("a module differentiates something") from None
+            raise Restart(_AGAIN) from None
 
     def refuse(self, module: nn.Module) -> Restart:
         """For what only a real batch shows."""
         self._refused.add(module)
         self._refusals[type(module)] = self._refusals.get(type(module), 0) + 1
-        return Restart(f"{type(module).__name__} needs the whole batch")
+        return Restart(_AGAIN)
 
     def of(self, call: Call, samples: int, chunk: int) -> ChunkSpec | None:
         """For a call on so many `samples`, of which a `chunk` is thought to fit."""
@@ -356,7 +376,7 @@ class ChunkSpecs:
         is_bare = not (module._modules or module._parameters or module._buffers)
         # A module that the loss builds anew at each call would be refused for ever.
         is_refused = module in self._refused or self._refusals.get(type(module), 0) > 64
-        if is_bare or is_refused or uses_batch_statistics(module) or not call.rows:
+        if is_bare or is_refused or not call.rows:
             return None
         # They may group the nodes or edges, and a trial's few would each be alone in their group.
         if self._model.has_graphs and call.has_integers:
@@ -384,8 +404,6 @@ class ChunkSpecs:
             trial = self._try(call, cut, samples, items)
             if not (trial.spec or trial.couples) and 1 < chunk < 4:
                 trial = self._try(call, cut, samples, 4)  # One row trips up sound code too.
-            if trial.couples:
-                self.coupling_layer = type(call.module).__name__
             if trial.spec or not trial.raised:
                 return trial.spec
         return None

@@ -57,7 +57,7 @@ class Outcome:
         return self.exact and not any(step.verdict.decisive for step in split)
 
 
-def train(case: Case, device: torch.device) -> Outcome:
+def train(case: Case, device: torch.device, reduction: str | None = None) -> Outcome:
     torch.manual_seed(case.number)
     learner, outcome = Learner(case, device), Outcome(case)
     judge = Judge(learner)
@@ -74,6 +74,7 @@ def train(case: Case, device: torch.device) -> Outcome:
         learner.model,
         learner.compute_loss,
         grad_accum=_grad_accum(case.split),
+        reduction=reduction,
         precision="bf16" if learner.autocast else "fp32",
     )
     if case.split.kind.startswith("oom"):

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from autoaccum import SplitWarning
 from benchmarks.models import IGNORED, Batch, Supervised, cross_entropy
 from benchmarks.peers.accelerate_loop import with_accelerate
 from benchmarks.peers.job import Job, plain_joining, samples_of, with_autoaccum
@@ -141,15 +139,11 @@ def errors(run: Run, case: Case) -> Iterator[Row]:
         return float((update(run, case, loop, PARTS) - expected).norm() / expected.norm())
 
     for library, loop in LIBRARIES.items():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", SplitWarning)
-            as_written = error(loop)
         remedy = case.remedies.get(library)
         yield {
             "loss": case.name,
             "library": library,
-            "error": as_written,
-            "warns": any(warning.category is SplitWarning for warning in caught),
+            "error": error(loop),
             "with its remedy": error(remedy) if remedy else None,
         }
 
@@ -162,7 +156,7 @@ def compare(run: Run) -> list[Row]:
 def side_by_side(rows: list[Row]) -> list[Row]:
     table: dict[str, Row] = {}
     for row in rows:
-        cell = f"{row['error']:.2g}" + ", warns" * row["warns"]
+        cell = f"{row['error']:.2g}"
         if row["with its remedy"] is not None:
             cell += f" → {row['with its remedy']:.2g}"
         table.setdefault(row["loss"], {"loss": row["loss"]})[row["library"]] = cell

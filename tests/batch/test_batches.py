@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-from autoaccum import Accumulator, Auto, SplitWarning
+from autoaccum import Accumulator, Auto
 from autoaccum.batch.split import cut_rows
 from tests.support import (
     Toy,
@@ -101,12 +101,6 @@ def test_nine_samples_four_at_a_time_are_three_threes():
         3,
         3,
     ]
-    model = on_device(nn.BatchNorm1d(2))
-    with pytest.warns(SplitWarning, match="BatchNorm"):
-        Accumulator(model, toy_loss, grad_accum=Auto(max_microbatch_size=4)).backward(
-            torch.randn(9, 2)
-        )
-    assert model.num_batches_tracked == 3
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from autoaccum import Accumulator, SplitWarning, TwoStage
+from autoaccum import Accumulator, BatchDoesNotFitError, TwoStage
 from autoaccum.batch.merge import join_batches
 from autoaccum.batch.split import BatchReader
 from tests.support import (
@@ -134,7 +134,7 @@ def test_an_oom_leaves_the_batch_as_it_was_and_cuts_it(pyg, two_stage):
 def test_a_coupled_loss_whose_graphs_do_not_fit_together_says_so(pyg):
     model = on_device(Network(pyg).double())
     cap(model.conv, 20)
-    with pytest.warns(SplitWarning, match="cannot be split exactly"):
+    with pytest.raises(BatchDoesNotFitError, match="cannot be split exactly"):
         Accumulator(model, coupled, grad_accum=NO_PROBE).backward(batch_of(pyg))
 
 

@@ -86,17 +86,16 @@ def test_the_default_limit_can_be_lifted_and_evaluation_skipped(demo):
     assert "accuracy" not in output
 
 
-@pytest.mark.filterwarnings("default::autoaccum.SplitWarning")
-def test_without_groups_the_batchnorm_warning_is_one_plain_line(demo):
-    output = demo(*TINY, "--memory-limit", "4MiB", "--batchnorm-group", 0)
-    assert len(re.findall(r"^Warning: .*BatchNorm", output, re.MULTILINE)) == 1
-    assert ".py" not in output
+def test_batchnorm_groups_take_no_extra_pass(demo):
+    output = demo(*TINY, "--memory-limit", "4MiB", "--batchnorm-group", 8)
+    assert "BatchNorm in groups of 8" in output and "no extra pass" in output
 
 
-def test_whole_batch_statistics_give_the_unsplit_loss_in_less_memory(demo):
-    roomy = demo(*TINY, "--depth", 20, "--memory-limit", "1GiB", "--batchnorm-group", 0)
-    tight = demo(*TINY, "--depth", 20, "--memory-limit", "20MiB", "--batchnorm-group", "batch")
-    assert "recomputing" in tight and "BatchNorm over all of it" in tight
+@pytest.mark.parametrize("flags", [(), ("--no-probe", "--batchnorm-group", "batch")])
+def test_a_split_run_has_the_loss_of_the_unsplit_one(demo, flags):
+    roomy = demo(*TINY, "--memory-limit", "1GiB")
+    tight = demo(*TINY, "--memory-limit", "4MiB", *flags)
+    assert "statistics of the whole batch" in tight and "statistics" not in roomy
     assert figures(tight, "Loss") == figures(roomy, "Loss")
 
 

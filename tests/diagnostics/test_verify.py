@@ -33,14 +33,14 @@ def test_an_exact_loss_passes(name, capsys):
 @pytest.mark.parametrize(
     ("layers", "loss", "options", "causes"),
     [
-        ([nn.BatchNorm1d(8)], first_tokens, {}, ["BatchNorm"]),
+        ([nn.BatchNorm1d(8)], first_tokens, {}, []),
         ([nn.BatchNorm1d(8)], first_tokens, {"batchnorm_group": 3}, []),
         ([nn.Dropout(), nn.Dropout()], first_tokens, {}, ["dropout"]),
         (
             [nn.BatchNorm1d(8), nn.Dropout(), nn.Dropout()],
             first_tokens,
             {},
-            ["dropout", "BatchNorm"],
+            ["dropout"],
         ),
         ([], contrastive, {}, []),
         ([], contrastive, {"reduction": "mean"}, ["a coupled loss"]),
@@ -62,7 +62,7 @@ def test_names_the_cause(layers, loss, options, causes, capsys):
 
 def test_prints_what_the_check_of_a_step_finds():
     assert "one pass" in str(verify(mlp(), sequences(9), entropy))
-    assert "runs whole" in str(verify(mlp(), sequences(9), contrastive))
+    assert "whole-batch mode" in str(verify(mlp(), sequences(9), contrastive))
 
 
 def test_covers_the_parameters_of_a_module_outside_the_model():

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from autoaccum import Accumulator, SplitWarning, Trainer
+from autoaccum import Accumulator, BatchDoesNotFitError, Trainer, TwoStage
 from autoaccum.batch.split import BatchReader
 from tests.batch import test_packed_sequences as packed
 from tests.distributed.processes import on_ranks
@@ -24,7 +24,7 @@ from tests.distributed.support import (
     spread,
     whole_gradient,
 )
-from tests.support import NO_PROBE, cap, mlp, relative_error, unsplit
+from tests.support import NO_PROBE, RowsCapped, cap, mlp, relative_error, unsplit
 
 
 def pairs(samples, width=4):
@@ -71,11 +71,13 @@ def test_an_oom_on_one_rank_splits_only_that_rank(rank, size):
     for phase in ("forward", "backward"):
         model, batch = mlp(), pairs(16)
         ddp = spread(model, "ddp")
-        if rank:
+        accumulator = Accumulator(ddp, contrastive, grad_accum=NO_PROBE)
+        if rank and phase == "backward":
             cap(ddp.module[0], 2, phase)
-        report = Accumulator(ddp, contrastive, grad_accum=NO_PROBE).backward(share(batch, 8, rank))
+        with RowsCapped(2 if rank and phase == "forward" else 99):
+            report = accumulator.backward(share(batch, 8, rank))
         assert_joined(report, ddp, unsplit(model, contrastive, batch))
-        assert report.grad_accum == (4 if rank else 1)
+        assert report.grad_accum >= 4 if rank else report.grad_accum == 1
 
 
 @on_ranks(2)
@@ -134,30 +136,47 @@ def test_a_frozen_module_passes_gradients_to_a_weight_that_it_borrows(rank, size
 
 
 @on_ranks(2)
-def test_batches_that_cannot_be_joined_give_each_ranks_own_loss(rank, size):
+def test_batches_that_cannot_be_joined_are_refused_with_cures_that_work(rank, size):
     def loss(model, batch):
         return contrastive(model, [tokens.mean(1) for tokens in batch])
 
     model = mlp()
     batches = [tuple(torch.randn(2, n, n, 4, dtype=torch.float64).clone()) for n in (6, 3)]
     ddp = spread(model, "ddp")
-    with pytest.warns(SplitWarning, match="cannot be joined"):
-        report = Accumulator(ddp, loss, grad_accum=2).backward(batches[rank])
-    mean = unsplit(model, lambda m, b: (6 * loss(m, b[0]) + 3 * loss(m, b[1])) / 9, batches)
-    assert_joined(report, ddp, mean)
+    with pytest.raises(ValueError, match=r"cannot be joined.*TwoStage"):
+        Accumulator(ddp, loss, grad_accum=2).backward(batches[rank])
+    assert all(parameter.grad is None for parameter in ddp.parameters())
+    stages = TwoStage(lambda m, b: [m(x.mean(1)) for x in b], lambda _, both: matching(*both))
+    pooled = [torch.cat([batch[side].mean(1) for batch in batches]) for side in (0, 1)]
+    report = Accumulator(ddp, stages, grad_accum=2).backward(batches[rank])
+    assert_joined(report, ddp, unsplit(model, contrastive, pooled))
 
 
 @on_ranks(2)
-def test_a_loss_that_differs_by_rank_is_taken_by_each_alone(rank, size):
+def test_ranks_whose_text_is_padded_differently_are_joined(rank, size):
+    def loss(model, batch):
+        mask = batch["attention_mask"][..., None]
+        pooled = (model(batch["input_ids"]) * mask).sum(1) / mask.sum(1)
+        return matching(pooled, pooled.flip(1))
+
+    model, ids = nn.Sequential(nn.Embedding(9, 4), mlp()).double(), torch.randint(1, 9, (8, 6))
+    mask = (torch.arange(6) < torch.tensor([6, 2, 5, 1, 3, 3, 1, 2])[:, None]).long()
+    batch, ddp = {"input_ids": ids * mask, "attention_mask": mask}, spread(model, "ddp")
+    own = {name: field[4:, :3] if rank else field[:4] for name, field in batch.items()}
+    report = Accumulator(ddp, loss, grad_accum=2).backward(own)
+    assert_joined(report, ddp, unsplit(model, loss, batch))
+
+
+@on_ranks(2)
+def test_a_loss_that_differs_by_rank_is_refused(rank, size):
     def loss(model, batch, rank=rank):
         return contrastive(model, batch) * (1 + rank)
 
     model, batch = mlp(), pairs(8)
     ddp = spread(model, "ddp")
-    with pytest.warns(SplitWarning, match="different losses"):
-        report = Accumulator(ddp, loss, grad_accum=2).backward(share(batch, 4, rank))
-    mean = unsplit(model, lambda m, b: sum(loss(m, share(b, 4, r), r) for r in (0, 1)) / 2, batch)
-    assert_joined(report, ddp, mean)
+    with pytest.raises(ValueError, match="different losses"):
+        Accumulator(ddp, loss, grad_accum=2).backward(share(batch, 4, rank))
+    assert all(parameter.grad is None for parameter in ddp.parameters())
 
 
 @on_ranks(2)
@@ -194,7 +213,7 @@ def test_the_trainer_ends_with_one_processs_weights(rank, size):
 
 
 @on_ranks(2)
-def test_if_one_rank_cannot_hold_the_whole_loss_all_go_on_in_parts(rank, size):
+def test_if_one_rank_cannot_hold_the_whole_loss_all_raise(rank, size):
     def loss(model, batch):
         if rank and len(batch[0]) > 6:
             raise torch.OutOfMemoryError("CUDA out of memory.")
@@ -203,12 +222,9 @@ def test_if_one_rank_cannot_hold_the_whole_loss_all_go_on_in_parts(rank, size):
     for setting in (NO_PROBE, 1):
         model, batch = mlp(), pairs(8)
         ddp = spread(model, "ddp")
-        with pytest.warns(SplitWarning, match="do not fit on the device whole"):
-            report = Accumulator(ddp, loss, grad_accum=setting).backward(share(batch, 4, rank))
-        halves = unsplit(
-            model, lambda m, b: sum(loss(m, share(b, 4, r)) for r in (0, 1)) / 2, batch
-        )
-        assert_joined(report, ddp, halves)
+        with pytest.raises(BatchDoesNotFitError, match="cannot be split exactly"):
+            Accumulator(ddp, loss, grad_accum=setting).backward(share(batch, 4, rank))
+        assert all(parameter.grad is None for parameter in ddp.parameters())
 
 
 @needs_fsdp2

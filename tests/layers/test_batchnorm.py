@@ -7,7 +7,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autoaccum import Accumulator, BatchDoesNotFitError, SplitWarning, verify
+from autoaccum import Accumulator, BatchDoesNotFitError, verify
 from autoaccum.demo.resnet import ResNet
 from autoaccum.layers import batchnorm
 from autoaccum.layers.batchnorm import GroupedBatchNorm
@@ -86,14 +86,6 @@ def assert_same_as_by_group(layer, x, sizes, rows=1, tolerance=1e-9, wrap=lambda
         assert relative_error(value, wanted) < tolerance
     # Kernels differ on whether they keep `channels_last_3d`.
     assert found[0].stride() in (expected[0].stride(), reference.cpu()(x.cpu()).stride())
-
-
-def test_a_split_warns_once():
-    accumulator = Accumulator(normalised(), grad_accum=2)
-    with pytest.warns(SplitWarning, match="batchnorm_group") as caught:
-        for _ in range(3):
-            accumulator.backward(classification(8))
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(("training", "parts"), [(True, 1), (False, 3)])
@@ -391,7 +383,7 @@ def test_verify_finds_a_coupled_loss_through_compiled_groups(listing):
     assert verify(model, classification(12), batchnorm_group=4)
     result = verify(model, classification(12), loss, batchnorm_group=4)
     assert result
-    assert "runs whole" in str(result)
+    assert "whole-batch mode" in str(result)
 
 
 @pytest.mark.parametrize(("spread", "slope"), [(200, 300), (0.01, 1e-4)])

@@ -1,8 +1,12 @@
 """A seeded sample of `python -m benchmarks.exactness`. Its `--case N` shows any of these."""
 
+import dataclasses
+
 import pytest
 
-from benchmarks.exactness.cases import draw
+from autoaccum.lazy import store
+from autoaccum.whole_batch import runner
+from benchmarks.exactness.cases import Split, draw
 from benchmarks.exactness.tally import shortfall
 from benchmarks.exactness.training import train
 from tests.support import current_device, each_device
@@ -15,6 +19,23 @@ def test_generated_losses_get_the_unsplit_gradient_or_a_warning_that_is_due():
     assert [o.case.number for o in outcomes if o.silently_wrong or o.crash] == []
     # One in a hundred may take a slower way than it could, and rounding decides which.
     assert len({o.case.number: shortfall(o) for o in outcomes if shortfall(o)}) <= 1
+
+
+def lazy_failures(numbers, monkeypatch):
+    """The cases that go wrong in whole-batch mode, with nearly every tensor lazy."""
+    monkeypatch.setattr(store, "_SMALL", 16)
+    failures = []
+    for number in numbers:
+        monkeypatch.setattr(runner, "_FIXED_SHARE", [0, 1e-7, 1][number % 3])  # What may be kept.
+        split = Split("fixed", 2 + number % 4)
+        case = dataclasses.replace(draw(number), stream=None, split=split)
+        if not (outcome := train(case, current_device(), "whole")).exact:
+            failures.append((number, outcome.crash))
+    return failures
+
+
+def test_generated_losses_are_exact_under_lazy_rows(monkeypatch, device):
+    assert lazy_failures(range(500, 560 if device == "cpu" else 515), monkeypatch) == []
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from autoaccum import Accumulator, SplitWarning, verify
+from autoaccum import Accumulator, verify
 from tests.support import (
     NO_PROBE,
     Toy,
@@ -78,18 +78,13 @@ def test_a_discriminators_batchnorm_is_grouped(make, grad_accum):
     assert not any("forward" in vars(module) for module in critic.modules())
 
 
-def test_an_unsplit_step_updates_a_discriminators_statistics_once():
+@pytest.mark.parametrize("parts", [1, 3])
+def test_a_step_updates_a_discriminators_statistics_once(parts):
     model, critic, x = mlp(), discriminator(), classification(16)[0]
     twin = copy.deepcopy(critic)
-    report = Accumulator(model, fooling(critic)).backward(x)
+    report = Accumulator(model, fooling(critic), grad_accum=parts).backward(x)
     assert_matches(report, model, unsplit(model, fooling(twin), x))
     assert_same_buffers(critic, twin)
-
-
-def test_a_discriminators_batchnorm_is_warned_about():
-    accumulator = Accumulator(mlp(), fooling(discriminator()), grad_accum=2)
-    with pytest.warns(SplitWarning, match="batchnorm_group"):
-        accumulator.backward(classification(16)[0])
 
 
 def test_verify_leaves_a_discriminator_as_it_was():

@@ -20,10 +20,10 @@ def two_counts(model, batch):
             {"grad_accum": 2, "compute_loss": lambda m, b: m(b[0]).var()},
             "whole batch, since",
         ),
-        ({"grad_accum": 2, "reduction": "whole"}, "calls are split, which costs one more forward"),
+        ({"grad_accum": 2, "reduction": "whole"}, "about 1.0 times the computation"),
         (
             {"grad_accum": 2, "compute_loss": TwoStage(lambda m, b: m(b[0]), lambda _, x: x.var())},
-            "encodes them twice",
+            "takes one more forward pass",
         ),
     ],
 )
@@ -45,7 +45,7 @@ def test_an_extra_pass_that_begins_later_is_announced_then(caplog):
     accumulator = Accumulator(mlp(), loss, grad_accum=2)
     for couples in (False, False, True, True):  # noqa: B007
         accumulator.backward(classification(12))
-    assert ["one more forward pass" in message for message in caplog.messages] == [False, True]
+    assert ["times the computation" in message for message in caplog.messages] == [False, True]
 
 
 def test_an_unsplit_step_and_verify_say_nothing(caplog):

@@ -10,6 +10,7 @@ from autoaccum import Accumulator, TwoStage
 from tests.support import (
     MIB,
     NO_PROBE,
+    RowsCapped,
     assert_matches,
     cap,
     each_device,
@@ -90,11 +91,27 @@ def test_the_replay_sees_the_same_dropout_and_updates_buffers_once(device):
     next_draw = torch.rand((), device=device)
     cap(model.tower[0], 6, "backward")
     torch.manual_seed(1)
-    with pytest.warns(match="BatchNorm"):
-        Accumulator(model, CONTRASTIVE).backward(batch)
+    Accumulator(model, CONTRASTIVE, batchnorm_group=6).backward(batch)
     assert relative_error(gradient(model), gradient(reference)) < 1e-9
     assert all(map(torch.equal, model.buffers(), reference.buffers()))
     assert torch.rand((), device=device) == next_draw
+
+
+def test_batchnorm_in_encode_has_the_statistics_of_the_whole_batch():
+    model, batch = Towers([nn.BatchNorm1d(8)]), pairs(12)
+    expected = unsplit(model, CONTRASTIVE, batch)
+    with RowsCapped(4):
+        assert_matches(Accumulator(model, CONTRASTIVE).backward(batch), model, expected)
+    assert model.tower[1].num_batches_tracked == 2
+
+
+@pytest.mark.parametrize(
+    "encode", [lambda m, x: m(x).sum(), lambda m, x: m(x) @ m(x).T], ids=["no rows", "other widths"]
+)
+def test_an_encoding_that_cannot_be_joined_is_refused(encode):
+    accumulator = Accumulator(mlp(), TwoStage(encode, lambda _, x: x.var()), grad_accum=3)
+    with pytest.raises(ValueError, match="a row per sample"):
+        accumulator.backward(pairs(11)[0])
 
 
 def test_dice_with_extra_outputs_under_autocast_and_a_scaler(device):

@@ -14,13 +14,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
-from autoaccum import Accumulator, Auto, BatchDoesNotFitError, SplitWarning
+from autoaccum import Accumulator, Auto, BatchDoesNotFitError, memory_limit
+from autoaccum.whole_batch.runner import Runner
 from tests.step.test_transaction import FailOnce
 from tests.support import (
     KIB,
     NO_PROBE,
+    RowsCapped,
     assert_matches,
-    cap,
     cpu_only,
     current_device,
     each_device,
@@ -36,6 +37,18 @@ from tests.support import (
 )
 
 device = each_device()
+
+
+@pytest.fixture(autouse=True, params=["operators", "opaque"])
+def nodes(request, monkeypatch):
+    """Each test also runs with every module as an opaque node, where it can be one."""
+    if request.param == "opaque":
+        monkeypatch.setattr(Runner, "_is_opaque", lambda self, _, __, module: True)
+    return request.param
+
+
+opaque_only = pytest.mark.parametrize("nodes", ["opaque"], indirect=True)
+operators_only = pytest.mark.parametrize("nodes", ["operators"], indirect=True)
 
 
 def rows(samples=12, width=4, dtype=torch.float64):
@@ -104,8 +117,8 @@ IN_CHUNKS = [
 def test_the_model_never_gets_the_whole_batch(loss, reduction):
     model, x = mlp(), rows()
     expected = unsplit(model, loss, x)
-    cap(model[0], 4)
-    report = Accumulator(model, loss, grad_accum=3, reduction=reduction).backward(x)
+    with RowsCapped(4):
+        report = Accumulator(model, loss, grad_accum=3, reduction=reduction).backward(x)
     assert_matches(report, model, expected)
 
 
@@ -292,8 +305,8 @@ def test_spectral_norm_iterates_as_on_the_whole_batch(norm, loss):
 def test_a_weight_that_is_computed_in_each_call_does_not_keep_the_model_whole(norm):
     model = mlp()
     norm(model[0])
-    cap(model[0], 4)
-    assert Accumulator(model, coupled, grad_accum=3).backward(rows()).whole_loss
+    with RowsCapped(4):
+        assert Accumulator(model, coupled, grad_accum=3).backward(rows()).whole_loss
 
 
 def test_autocast_and_a_scaler_apply_to_the_replays():
@@ -343,6 +356,7 @@ def test_a_real_limit_is_kept(setting):
     assert_matches(report, model, expected)
 
 
+@opaque_only
 @pytest.mark.parametrize(("loss", "runs"), [(coupled, 3 + 2), (checkpointed, 3 + 3 + 3)])
 def test_the_last_chunk_is_not_replayed_unless_the_loss_asks_to_keep_nothing(loss, runs):
     model, x, calls = mlp(), rows(), []
@@ -561,7 +575,7 @@ def test_an_output_that_was_kept_for_a_later_step_has_to_be_detached():
     queue = []
     accumulator = Accumulator(mlp(), loss, grad_accum=3, reduction="whole")
     accumulator.backward(rows())
-    with pytest.raises(RuntimeError, match="Detach what the loss keeps"):
+    with pytest.raises(RuntimeError, match=r"Detach what the loss keeps|a second time"):
         accumulator.backward(rows())
 
 
@@ -575,19 +589,103 @@ class Centred(nn.Linear):
         return (hidden - hidden.mean(0))[:, :3] + hidden[:, :3]
 
 
+@operators_only
 @pytest.mark.parametrize("setting", ["auto", 16])
-@pytest.mark.parametrize("cause", ["inputs and outputs", "layer Centred"])
-def test_what_does_not_fit_whole_goes_on_in_parts_with_one_warning(cause, setting):
-    wide = Centred if "layer" in cause else nn.Linear
+@pytest.mark.parametrize("wide", [nn.Linear, Centred])
+def test_outputs_and_layers_that_do_not_fit_whole_are_exact(wide, setting):
     model, x = on_device(nn.Sequential(nn.Linear(4, 4), wide(4, scaled(256))).double()), rows(64)
-    accumulator = Accumulator(
-        model, coupled, grad_accum=setting, memory_limit=scaled_limit(128 * KIB)
-    )
-    with pytest.warns(SplitWarning, match=cause) as caught:
-        reports = [accumulator.backward(x) for _ in range(2)]
-    assert len(caught) == 1 and reports[-1].grad_accum < len(x)
-    model.zero_grad()
+    assert_exact(model, coupled, x, grad_accum=setting, memory_limit=scaled_limit(128 * KIB))
+
+
+class Sorted(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sort(0).values
+
+
+@operators_only
+@pytest.mark.parametrize("setting", ["auto", 16])
+def test_an_operator_that_does_not_fit_whole_is_named_and_nothing_changes(setting):
+    model, x = on_device(Sorted(4, scaled(256)).double()), rows(64)
+    options = {"grad_accum": setting, "memory_limit": scaled_limit(128 * KIB)}
+    accumulator = Accumulator(model, coupled, **options)
+    with pytest.raises(
+        BatchDoesNotFitError, match=r"In Sorted, `sort` needs all \d+.*smaller batch"
+    ):
+        accumulator.backward(x)
+    assert model.weight.grad is None
     assert_matches(accumulator.backward(x[:4]), model, unsplit(model, coupled, x[:4]))
+
+
+class Experts(nn.Module):
+    """Which rows go where depends on their values, so no operator can be cut."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.experts = nn.ModuleList(mlp(hidden=width) for _ in range(2))
+
+    def forward(self, x):
+        outputs = x.new_zeros(len(x), 3)
+        for expert, is_chosen in zip(self.experts, (x[:, 0] > 0, x[:, 0] <= 0), strict=True):
+            chosen = is_chosen.nonzero()[:, 0]
+            hidden = expert[1](expert[0](x[chosen]))
+            outputs = outputs.index_add(
+                0,
+                chosen,
+                expert[2](
+                    hidden.gather(
+                        0, (hidden * 0).long() + torch.arange(len(hidden), device=x.device)[:, None]
+                    )
+                ),
+            )
+        return outputs
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 16, batch_first=True)
+
+    def forward(self, x):
+        return self.lstm(x[:, None].expand(-1, 20, -1))[0].mean(1)
+
+
+@cpu_only
+@operators_only
+@pytest.mark.parametrize("setting", ["auto", 16])
+@pytest.mark.parametrize("make", [lambda: Experts(1024), Recurrent], ids=["experts", "fused LSTM"])
+def test_a_module_that_operators_cannot_serve_becomes_an_opaque_node(make, setting, caplog):
+    model, x = make().float(), rows(512, dtype=torch.float32)
+    expected = unsplit(model, coupled, x)
+    accumulator = Accumulator(model, coupled, grad_accum=setting, memory_limit=1500 * KIB)
+    assert_matches(accumulator.backward(x), model, expected, 1e-4)
+    assert "one more forward pass" in caplog.messages[-1]
+    assert accumulator.backward(x).retries == 0
+
+
+@cpu_only
+@operators_only
+def test_a_similarity_matrix_is_never_whole():
+    def clip(model, x):
+        scores, labels = model(x) @ model(x.flip(1)).T, torch.arange(len(x))
+        return functional.cross_entropy(scores, labels) + functional.cross_entropy(scores.T, labels)
+
+    assert_exact(mlp(), clip, rows(1024), grad_accum="auto", memory_limit="6MiB")  # It takes 8.
+
+
+@operators_only
+def test_a_real_shortage_costs_only_its_own_steps_their_split():
+    model, x, held = mlp(hidden=scaled(64)), rows(128), []
+    accumulator = Accumulator(model, coupled, memory_limit=(limit := scaled_limit(400 * KIB)))
+    expected, splits = unsplit(model, coupled, x), []
+    for step in range(64):
+        with memory_limit(limit, model):
+            size = scaled(300 * KIB) * (step == 2)
+            held[:] = [torch.empty(size, dtype=torch.uint8, device=current_device())]
+            model.zero_grad()
+            assert_matches(report := accumulator.backward(x), model, expected)
+            held.clear()
+        splits.append(report.grad_accum)
+    assert splits[0] == splits[-1] < splits[2]
 
 
 def short_of_memory(shortage):
@@ -602,8 +700,8 @@ def short_of_memory(shortage):
 def test_the_loss_runs_whole_again_once_memory_is_back():
     model, x, shortage = mlp(), rows(), [4]
     accumulator = Accumulator(model, short_of_memory(shortage), grad_accum=3)
-    with pytest.warns(SplitWarning, match="do not fit"):
-        assert_matches(accumulator.backward(x), model, unsplit(model, in_parts(coupled, 3), x))
+    with pytest.raises(BatchDoesNotFitError, match="cannot be split exactly"):
+        accumulator.backward(x)
     shortage.clear()
     for _ in range(4):
         model.zero_grad()
@@ -620,14 +718,6 @@ def test_a_step_that_raises_does_not_cost_later_ones_their_exactness(setting):
         accumulator.backward(x)
     model.zero_grad()
     assert_matches(accumulator.backward(x), model, unsplit(model, coupled, x))
-
-
-def test_a_warning_in_evaluation_does_not_silence_the_one_in_training():
-    accumulator = Accumulator(mlp(), short_of_memory([6]), grad_accum=3)
-    with pytest.warns(SplitWarning, match="do not fit"):
-        accumulator.evaluate([rows(), rows()])
-    with pytest.warns(SplitWarning, match="do not fit"):
-        accumulator.backward(rows())
 
 
 def test_a_loss_declared_whole_is_evaluated_batch_by_batch():

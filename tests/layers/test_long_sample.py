@@ -1,4 +1,4 @@
-"""A head whose logits do not fit is taken in chunks, or left alone where that cannot be exact."""
+"""A sample whose logits do not fit has them computed in chunks, whatever the loss does to them."""
 
 import copy
 
@@ -9,7 +9,6 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from autoaccum import Accumulator, BatchDoesNotFitError, estimate_memory
-from autoaccum.layers.head import in_chunks
 from tests.support import (
     KIB,
     MIB,
@@ -64,6 +63,9 @@ CHUNKED = {
     "selected": lambda x, y: functional.cross_entropy(x[y >= 0], y[y >= 0]),
     "scaled and capped": lambda logits, labels: flat(torch.tanh(logits / 3) * 3, labels),
     "another ignored label": lambda x, y: flat(x, y.clamp(min=0), ignore_index=0),
+    "smoothed": lambda logits, labels: flat(logits, labels, label_smoothing=0.1),
+    "gathered": lambda x, y: -x.log_softmax(-1).gather(-1, y.clamp(min=0)[..., None]).mean(),
+    "with a z-loss": lambda x, y: flat(x, y) + x.logsumexp(-1).square().mean(),
 }
 
 
@@ -127,7 +129,6 @@ def loss_of(criterion):
 
 
 OTHER_USES = {
-    "smoothed": loss_of(lambda logits, labels: flat(logits, labels, label_smoothing=0.1)),
     "some classes": loss_of(lambda x, y: functional.cross_entropy(x[0, :, :9], y[0] % 9)),
     "a bias by class": loss_of(lambda x, y: flat(x + torch.arange(WORDS, device=x.device), y)),
     "a view in place": loss_of(lambda x, y: (x[..., :100].sub_(5), flat(x, y))[1]),
@@ -144,9 +145,8 @@ def test_one_long_sample_fits_without_its_logits(criterion, caplog):
     accumulator = Accumulator(model, loss, memory_limit=scaled_limit(500 * KIB))
     assert_matches(report := accumulator.backward(batch), model, expected)
     assert not report.whole_loss
-    assert "taking the head and its loss in chunks" in caplog.text
+    assert "computing large tensors in chunks" in caplog.text
     assert relative_error(accumulator.evaluate([batch]).loss, expected[0]) < 1e-9
-    assert "forward" not in vars(model.head)
 
 
 def after_one_oom(loss):
@@ -174,24 +174,25 @@ def test_logits_that_the_loss_keeps_are_real():
 
     kept, model, batch = [], Writer(), text(1, 40)
     Accumulator(model, after_one_oom(loss)).backward(batch)
-    assert torch.equal(kept[0], model(on_device(batch[0])))
+    assert type(kept[0]) is torch.Tensor
+    assert relative_error(kept[0], model(on_device(batch[0]))) < 1e-12
 
 
 @pytest.mark.parametrize("is_autocast", [False, True])
 def test_half_precision_loses_nothing_to_the_chunks(is_autocast, device):
-    def run(model):
+    def loss(model, batch):
         with torch.autocast(device, torch.bfloat16, enabled=is_autocast):
-            flat(model(batch[0]).float(), batch[1]).backward()
-        return model.head.weight.grad
+            return flat(model(batch[0]).float(), batch[1])
 
     exact, batch = Writer().bfloat16().double(), on_device(text(1, 2048))
     plain, chunked = (
         copy.deepcopy(exact).to(torch.float32 if is_autocast else torch.bfloat16) for _ in "ab"
     )
     loss_of(flat)(exact, batch).backward()
-    with in_chunks(chunked.head, AssertionError):
-        error = relative_error(run(chunked), exact.head.weight.grad)
-    assert error < 1.5 * relative_error(run(plain), exact.head.weight.grad)
+    loss(plain, batch).backward()
+    Accumulator(chunked, after_one_oom(loss)).backward(batch)
+    errors = [relative_error(m.head.weight.grad, exact.head.weight.grad) for m in (chunked, plain)]
+    assert errors[0] < 1.5 * errors[1]
 
 
 def test_the_error_says_what_holds_the_memory_and_what_was_tried():
@@ -203,8 +204,8 @@ def test_the_error_says_what_holds_the_memory_and_what_was_tried():
         optimizers=torch.optim.Adam(model.parameters()),
     )
     parts = (
-        "Tried grad_accum 1, 2, and then taking the head.*weights take 18.0 KiB, their gradients "
-        "18.0 KiB, the optimizer's state 36.0 KiB, each whole copy of the logits"
+        "Tried grad_accum 1, 2, and then computing large.*weights take 18.0 KiB, their gradients "
+        "18.0 KiB, the optimizer's state 36.0 KiB"
     )
     with pytest.raises(BatchDoesNotFitError, match=parts):
         accumulator.backward(text(2, scaled(2048)))
@@ -215,7 +216,7 @@ def test_the_estimate_names_the_saving():
     options = {"model": Writer(), "batch": text(3, 256), "compute_loss": loss_of(flat)}
     assert estimate_memory(**options, memory_limit=4 * MIB).saving is None
     estimate = estimate_memory(**options, memory_limit=500 * KIB)
-    assert (estimate.grad_accum, estimate.saving) == (3, "taking the head and its loss in chunks")
+    assert (estimate.grad_accum, estimate.saving) == (3, "computing large tensors in chunks")
     assert "in chunks" in " ".join(str(estimate).split())
     assert estimate_memory(**options, memory_limit=50 * KIB).grad_accum is None
 
