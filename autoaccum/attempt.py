@@ -21,7 +21,7 @@ from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.planner import Planner, Split
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.model import TrackedModel
-from autoaccum.snapshot import Snapshot
+from autoaccum.rollback.snapshot import Snapshot
 
 MOST_COMPILATIONS = 5  # For trimmed widths. With the plain cut's, that stays under torch's eight.
 

@@ -30,7 +30,7 @@ from autoaccum.memory.planner import parts_for, required_parts
 from autoaccum.memory.probe import units_within
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.model import TrackedModel
-from autoaccum.snapshot import RNGState
+from autoaccum.rollback.rng import RNGState
 from autoaccum.types import (
     Auto,
     Size,

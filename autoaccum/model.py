@@ -17,7 +17,9 @@ from autoaccum.batch.split import Batch, MicroBatch, count_rows
 from autoaccum.batch.text import Trim
 from autoaccum.layers.batchnorm import GroupedBatchNorm, keeps_statistics, uses_batch_statistics
 from autoaccum.memory.tracker import uncounted
-from autoaccum.snapshot import Changes, SavedAttributes, SavedBuffers, Snapshot
+from autoaccum.rollback.attributes import SavedAttributes
+from autoaccum.rollback.buffers import Changes, SavedBuffers
+from autoaccum.rollback.snapshot import Snapshot
 from autoaccum.types import as_python, is_count
 
 _PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}

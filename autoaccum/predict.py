@@ -16,7 +16,7 @@ from autoaccum.batch.split import Batch, MicroBatch
 from autoaccum.facts import Facts, Lesson
 from autoaccum.memory.oom import recognise
 from autoaccum.model import TrackedModel
-from autoaccum.snapshot import RNGState
+from autoaccum.rollback.rng import RNGState
 
 Function = Callable[[Any, Any], Any]
 

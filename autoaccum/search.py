@@ -25,7 +25,7 @@ from autoaccum.memory.planner import Planner, Split, doubled, load_of, parts_wit
 from autoaccum.memory.probe import Cost, measure
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.model import TrackedModel
-from autoaccum.snapshot import Snapshot
+from autoaccum.rollback.snapshot import Snapshot
 from autoaccum.types import BatchDoesNotFitError, format_size
 
 logger = logging.getLogger("autoaccum")

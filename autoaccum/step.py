@@ -24,8 +24,9 @@ from autoaccum.memory.planner import Planner, Split, load_of
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.messages import CLOSED, Messages, logger
 from autoaccum.model import TrackedModel
+from autoaccum.rollback.rng import RNGState
+from autoaccum.rollback.snapshot import Snapshot, rewinder
 from autoaccum.search import Search
-from autoaccum.snapshot import RNGState, Snapshot, rewinder
 from autoaccum.types import Auto, BatchDoesNotFitError
 from autoaccum.whole_batch.ranks import JoinedRanks
 from autoaccum.whole_batch.runner import Runner

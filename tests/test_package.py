@@ -15,7 +15,7 @@ LAYERS = [
     {"search", "messages"},
     *({name} for name in ("whole_batch", "predict", "evaluate", "accumulate", "attempt")),
     {"loss", "model", "layers", "lazy", "grads"},  # The next test checks that these have no circle.
-    *({name} for name in ("distributed", "snapshot", "facts")),
+    *({name} for name in ("distributed", "rollback", "facts")),
     {"batch", "memory"},
     {"_torch", "types"},
 ]

@@ -45,7 +45,7 @@ from autoaccum.integrations.transformers_inference import (
     in_the_trainers_terms,
     without_cache,
 )
-from autoaccum.snapshot import RNGState
+from autoaccum.rollback.rng import RNGState
 from autoaccum.types import SplitWarning, TwoStage
 
 __all__ = ["AutoAccumTrainer"]

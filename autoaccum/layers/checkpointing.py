@@ -17,7 +17,7 @@ from autoaccum._torch import NOTHING, modules_of, wrapped_forward
 from autoaccum.batch.containers import map_tensors, tensors_in
 from autoaccum.lazy.layout import Spec, window
 from autoaccum.lazy.mode import current_rows
-from autoaccum.snapshot import Snapshot
+from autoaccum.rollback.snapshot import Snapshot
 
 TakeSnapshot = Callable[[list[nn.Module]], Snapshot]
 Keep = Callable[[Tensor], Callable[[], Tensor]]  # Puts a tensor somewhere, and gives it back.

@@ -48,7 +48,8 @@ from autoaccum.loss.record import LOSS, Pretender, Record
 from autoaccum.loss.tape import Slopes, Totals, replay, seeds_for, unit_slopes
 from autoaccum.memory.oom import recognise
 from autoaccum.memory.tracker import uncounted
-from autoaccum.snapshot import RNGState, Snapshot
+from autoaccum.rollback.rng import RNGState
+from autoaccum.rollback.snapshot import Snapshot
 from autoaccum.types import Loss
 
 logger = logging.getLogger("autoaccum")

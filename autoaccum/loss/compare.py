@@ -15,7 +15,8 @@ from autoaccum.distributed.strategy import Strategy
 from autoaccum.grads import GradStash
 from autoaccum.loss.means import Number, read_at_once
 from autoaccum.memory.tracker import local_part, uncounted
-from autoaccum.snapshot import Snapshot, seeded
+from autoaccum.rollback.rng import seeded
+from autoaccum.rollback.snapshot import Snapshot
 
 GRADIENT = "the gradient"
 

@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 from autoaccum.accumulator import Accumulator
 from autoaccum.batch.containers import children, map_leaves, rebuilt
 from autoaccum.distributed.samplers import samplers_of, without_padding
-from autoaccum.snapshot import RNGState
+from autoaccum.rollback.rng import RNGState
 from autoaccum.trainer.clock import Interrupts
 from autoaccum.trainer.overlap import copied, fingerprint, rows_by_field
 from autoaccum.trainer.sharding import NO_SHARD, Sharding, generators_of

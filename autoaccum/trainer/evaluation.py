@@ -11,7 +11,7 @@ from autoaccum.accumulator import Accumulator
 from autoaccum.batch.containers import moved, on_host, tensors_in
 from autoaccum.batch.merge import joined
 from autoaccum.distributed.strategy import Strategy
-from autoaccum.snapshot import RNGState
+from autoaccum.rollback.rng import RNGState
 from autoaccum.trainer.clock import Interrupts
 from autoaccum.trainer.data import DataIterator
 from autoaccum.trainer.sharding import generators_restored

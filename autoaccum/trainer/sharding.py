@@ -25,7 +25,7 @@ from autoaccum.distributed import is_parallel, spread
 from autoaccum.distributed.samplers import has_distributed_sampler, samplers_of
 from autoaccum.distributed.strategy import Strategy
 from autoaccum.memory.budget import device_of, parameters_of
-from autoaccum.snapshot import RNGState
+from autoaccum.rollback.rng import RNGState
 from autoaccum.trainer.overlap import (
     all_equal,
     fingerprint,

@@ -16,7 +16,7 @@ from autoaccum._torch import eval_mode
 from autoaccum.accumulator import Accumulator
 from autoaccum.batch.containers import on_host
 from autoaccum.loss.objective import ComputeLoss
-from autoaccum.snapshot import RNGState
+from autoaccum.rollback.rng import RNGState
 from autoaccum.trainer import checkpoints as saving
 from autoaccum.trainer.callbacks import Callback, EarlyStopping, Progress, as_callback, may_stop
 from autoaccum.trainer.checkpoints import Checkpoints, Saver

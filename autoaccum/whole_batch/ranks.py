@@ -14,7 +14,7 @@ from autoaccum.facts import Facts, Learned, Lesson
 from autoaccum.loss.compare import Tolerance
 from autoaccum.loss.record import LOSS
 from autoaccum.model import TrackedModel
-from autoaccum.snapshot import draw_seed, seeded
+from autoaccum.rollback.rng import draw_seed, seeded
 
 _SHAPES = (
     "The ranks' batches cannot be joined. Give them the same fields, padded to the same sizes, and "

@@ -19,7 +19,9 @@ from autoaccum.loss.compare import checksum
 from autoaccum.memory.oom import recognise
 from autoaccum.memory.planner import ceil_div
 from autoaccum.model import TrackedModel
-from autoaccum.snapshot import SavedBuffers, draw_seed, rewinder, seeded
+from autoaccum.rollback.buffers import SavedBuffers
+from autoaccum.rollback.rng import draw_seed, seeded
+from autoaccum.rollback.snapshot import rewinder
 from autoaccum.whole_batch.calls import Call, Interceptor, ModuleFlags, flatten, is_plain, unflatten
 from autoaccum.whole_batch.replay import Chunked, Cut, Replays, Tensors
 from autoaccum.whole_batch.trial import ChunkSpec, ChunkSpecs

@@ -38,7 +38,8 @@ from autoaccum.loss.record import record_inside
 from autoaccum.memory.oom import recognise, release_frames
 from autoaccum.memory.tracker import Tracker, bytes_of
 from autoaccum.model import TrackedModel
-from autoaccum.snapshot import SavedAttributes, rewinder
+from autoaccum.rollback.attributes import SavedAttributes
+from autoaccum.rollback.snapshot import rewinder
 from autoaccum.whole_batch.calls import BoundsChecked, Call, flatten, is_plain, rows_of, unflatten
 
 

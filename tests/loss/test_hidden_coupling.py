@@ -68,7 +68,8 @@ def test_advantages_that_are_normalised_from_step_4_on(dtype):
         advantages = batch["w"]
         if batch["step"] >= 4:
             advantages = (advantages - advantages.mean()) / advantages.std()
-        return (by_sample(model, batch) * advantages).mean()
+        # Without the 1, its value would be what rounding leaves of terms that cancel.
+        return 1 + (by_sample(model, batch) * advantages).mean()
 
     reports = train(mlp(), loss, [rows(step=step) for step in range(1, 7)], dtype)
     assert [report.whole_loss for report in reports] == [False] * 3 + [True] * 3

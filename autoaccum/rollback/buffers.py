@@ -1,4 +1,4 @@
-"""Saves and restores what a forward pass changes: random state, buffers and attributes.
+"""Saves and restores the values of the tensors that a forward pass may change in place.
 
 Small buffers and running statistics are always copied. A large buffer may be a quantised weight, so
 it is copied only once it has been seen to change: by its version, or, since a write through `.data`
@@ -8,222 +8,22 @@ are passed over between comparisons.
 """
 
 import contextlib
-import operator
-import pickle
-import random
 import warnings
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils.parametrizations import _SpectralNorm
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.utils.hooks import RemovableHandle
 
 from autoaccum._torch import is_torchs_own, replays_cuda_graphs
-from autoaccum.batch.containers import map_tensors, on_host
+from autoaccum.batch.containers import on_host
 from autoaccum.memory.devices import available_ram
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import bytes_of, uncounted
+from autoaccum.rollback.attributes import SavedAttributes, is_sharded
 from autoaccum.types import SplitWarning
-
-_WITHOUT_OWN_GENERATOR = ("cpu", "meta")
-
-
-def _repeatable_state(device: torch.device) -> torch.Tensor:
-    backend = torch.get_device_module(device)
-    state = backend.get_rng_state(device)
-    # cuDNN's RNNs keep their own dropout state, and seed it afresh only after the state is set.
-    backend.set_rng_state(state, device)
-    return state
-
-
-class RNGState:
-    """The global generators of torch, Python and NumPy, and those of `devices`."""
-
-    def __init__(self, devices: Sequence[torch.device] = ()) -> None:
-        self._devices, states = [], []
-        for device in devices:
-            if device.type not in _WITHOUT_OWN_GENERATOR:
-                self._devices.append(device)
-                states.append(_repeatable_state(device))
-        self.state: dict[str, Any] = {
-            "torch": torch.default_generator.get_state(),
-            "devices": states,
-            "python": random.getstate(),
-            "numpy": np.random.get_state(legacy=False),
-        }
-
-    @classmethod
-    def of(cls, state: dict[str, Any], devices: Sequence[torch.device] = ()) -> "RNGState":
-        stored = cls(devices)
-        stored.state = state
-        return stored
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.state["torch"])
-        for device, state in zip(self._devices, self.state["devices"], strict=False):
-            torch.get_device_module(device).set_rng_state(state, device)
-        random.setstate(self.state["python"])
-        np.random.set_state(self.state["numpy"])
-
-    def has_moved(self) -> bool:
-        before, now = self.state, RNGState(self._devices).state
-        tensors = ([state["torch"], *state["devices"]] for state in (before, now))
-        return (
-            not all(map(torch.equal, *tensors))
-            or before["python"] != now["python"]
-            or pickle.dumps(before["numpy"]) != pickle.dumps(now["numpy"])
-        )
-
-
-def draw_seed() -> int:
-    return int(torch.randint(2**31, (), device="cpu"))
-
-
-@contextlib.contextmanager
-def seeded(seed: int, devices: Sequence[torch.device]) -> Iterator[None]:
-    """Inside, the global generators start from `seed`. Afterwards they are as they were."""
-    before = RNGState(devices)
-    try:
-        torch.default_generator.manual_seed(seed)
-        for device in devices:
-            if device.type != "cpu":
-                state = torch.Generator(device).manual_seed(seed).get_state()
-                torch.get_device_module(device).set_rng_state(state, device)
-        random.seed(seed)
-        np.random.seed(seed)
-        yield
-    finally:
-        before.restore()
-
-
-_STANDARD = set(vars(nn.Module()))
-_CONTAINERS = {tuple, list, dict, deque}
-# Most modules are of these kinds. They keep no state, and a step saves time by passing over them.
-_STATELESS = {
-    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GroupNorm, nn.Identity),
-    *(nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
-}
-_LONGEST = 64  # A longer container is a table or a log, and too slow to read at every step.
-_AS_IT_IS: Any = object()  # In place of a saved value.
-
-
-def is_sharded(module: nn.Module) -> bool:
-    """FSDP swaps the parameters of such a module, and frees their storage."""
-    return "_is_fsdp_managed_module" in vars(module)
-
-
-def _tensors_of(value: Any) -> Iterator[Tensor]:
-    if type(value) is Tensor:
-        yield value
-    elif type(value) in _CONTAINERS and len(value) <= _LONGEST:
-        for item in value.values() if type(value) is dict else value:
-            yield from _tensors_of(item)
-
-
-class SavedAttributes:
-    """It holds the modules weakly, so that one built for a single call can die."""
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self.tensors: list[tuple[weakref.ref[nn.Module], str, Tensor]] = []  # In plain attributes.
-        self._first_new_hook = RemovableHandle.next_id
-        self._containers: list[tuple[Any, Any]] = []
-        self._saved: list[tuple[weakref.ref[nn.Module], Any, Any, Any, int]] = []
-        self._refs = list(map(weakref.ref, modules))
-        for ref, m in zip(self._refs, modules, strict=True):
-            if type(m) in _STATELESS and not m._buffers and m is not modules[0]:
-                continue
-            own = m.__dict__.copy()
-            self._saved.append((ref, own, {**m._buffers}, {**m._parameters}, len(m._modules)))
-            for name in () if is_torchs_own(m) else own.keys() - _STANDARD:
-                kind = type(value := own[name])
-                if kind is Tensor or (kind in _CONTAINERS and len(value) <= _LONGEST):
-                    self.tensors += [(ref, name, tensor) for tensor in _tensors_of(value)]
-                    if kind is not Tensor and kind is not tuple:
-                        self._containers.append((value, value.copy()))
-
-    @property
-    def modules(self) -> list[nn.Module]:
-        return [module for ref in self._refs if (module := ref()) is not None]
-
-    def keep_only_changes(self) -> None:
-        """For what was saved in the middle of a loss, which may have set something for one call
-        and will put it back itself: `eval()`, an adapter's switch, `functional_call`."""
-        for ref, *dictionaries, _ in self._saved:
-            if (module := ref()) is None:
-                continue
-            live: list[Any] = [vars(module), module._buffers, module._parameters]
-            for saved, now in zip(dictionaries, live, strict=True):
-                saved.update({k: _AS_IT_IS for k, v in now.items() if saved.get(k, now) is v})
-
-    def restore(self, stand_ins: Mapping[int, Tensor] | None = None) -> None:
-        """`stand_ins` take the places of tensors, by their ids."""
-        # Hooks stay, so whatever says that they are there has to stay too.
-        staying = (bool, RemovableHandle) if self._has_new_hooks() else ()
-        for ref, attributes, buffers, parameters, children in self._saved:
-            if (module := ref()) is None or isinstance(module, DistributedDataParallel):
-                continue
-            if len(module._modules) != children or len(module._parameters) != len(parameters):
-                continue  # It has built its layers, which is done once.
-            _put_back(module._buffers, buffers, stand_ins)
-            if not is_sharded(module):
-                _put_back(module._parameters, parameters, stand_ins)
-            # `forward` is wrapped and unwrapped by the step itself.
-            if not _is_same(now := vars(module), attributes) or stand_ins:
-                kept = {k: v for k, v in now.items() if k == "forward" or isinstance(v, staying)}
-                earlier = {k: v for k, v in attributes.items() if k != "forward"}
-                _put_back(now, earlier | kept, stand_ins)
-        for container, saved in self._containers:
-            # One without tensors is a log or a registry rather than a state.
-            if any(True for value in (saved, container) for _ in _tensors_of(value)):
-                _put_back(container, saved, stand_ins)
-
-    @contextlib.contextmanager
-    def revisited(self, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
-        now = SavedAttributes(self.modules)
-        now._containers += [(container, container.copy()) for container, _ in self._containers]
-        try:
-            self.restore(stand_ins)
-            yield
-        finally:
-            now.restore()
-
-    def _has_new_hooks(self) -> bool:
-        return RemovableHandle.next_id != self._first_new_hook and any(
-            key >= self._first_new_hook
-            for module in self.modules
-            for key in (*module._forward_hooks, *module._forward_pre_hooks)
-        )
-
-
-def _is_same(now: Any, saved: dict[Any, Any]) -> bool:
-    return len(now) == len(saved) and all(map(operator.is_, now.values(), saved.values()))
-
-
-def _placed(stand_ins: Mapping[int, Tensor] | None, value: Any) -> Any:
-    if stand_ins and type(value) is tuple and any(id(t) in stand_ins for t in _tensors_of(value)):
-        return map_tensors(partial(_placed, stand_ins), value)
-    return stand_ins.get(id(value), value) if stand_ins else value
-
-
-def _put_back(container: Any, saved: Any, stand_ins: Mapping[int, Tensor] | None) -> None:
-    placed = partial(_placed, stand_ins)  # A recursive closure would keep them in a cycle.
-    if isinstance(container, list | deque):
-        container.clear()
-        container.extend(map(placed, saved))
-    elif isinstance(container, dict) and (stand_ins or not _is_same(container, saved)):
-        for key in container.keys() - saved.keys():  # Never empty: other threads may be reading.
-            del container[key]
-        container.update({k: placed(v) for k, v in saved.items() if v is not _AS_IT_IS})
-
 
 _SMALL = 4096  # Elements.
 _SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a comparison. Every rank takes its own.
@@ -493,56 +293,3 @@ def _is_writable(buffer: Tensor) -> bool:
     if buffer.is_inference() or buffer.layout is not torch.strided:
         return False
     return 0 not in buffer.stride() or buffer.numel() == 1  # An expanded one is not.
-
-
-class Snapshot:
-    def __init__(
-        self, modules: list[nn.Module], devices: Sequence[torch.device], changes: Changes
-    ) -> None:
-        self.devices = devices
-        self.rng = RNGState(devices)
-        self.buffers = SavedBuffers(modules, changes)
-
-    def restore(self) -> None:
-        self.rng.restore()
-        self.buffers.restore()
-        # Weights that an outer autocast cached without a graph would get no gradient.
-        torch.clear_autocast_cache()
-
-    @contextlib.contextmanager
-    def revisited(self) -> Iterator[None]:
-        """Inside, the modules work on copies of the saved buffers, with the saved RNG state."""
-        rng_now = RNGState(self.devices)
-        try:
-            self.rng.restore()
-            with self.buffers.revisited():
-                yield
-        finally:
-            rng_now.restore()
-
-
-def rewinder(modules: list[nn.Module]) -> Callable[[], None]:
-    """A function that puts spectral norm's power iterations back to where they are now.
-
-    Each forward pass takes one step of them. All micro-batches have to take that same step, so
-    that they use the weight that the whole batch would.
-    """
-    saved = [
-        (module, name, getattr(module, name).clone())
-        for module in modules
-        if module._buffers and module.training
-        for name in _vectors_of(module)
-    ]
-
-    def rewind() -> None:
-        for module, name, vector in saved:
-            getattr(module, name).data.copy_(vector)
-
-    return rewind
-
-
-def _vectors_of(module: nn.Module) -> list[str]:
-    if isinstance(module, _SpectralNorm):
-        return ["_u", "_v"]
-    hooks = (hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm))
-    return [f"{hook.name}_{side}" for hook in hooks for side in "uv"]
