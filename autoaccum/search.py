@@ -12,7 +12,7 @@ from torch import nn
 from autoaccum import _torch
 from autoaccum.attempt import Backward, Pass
 from autoaccum.batch.split import Batch
-from autoaccum.batch.text import Padding, Trim
+from autoaccum.batch.text import Padding, Trim, has_mask
 from autoaccum.distributed.strategy import Failure, Strategy
 from autoaccum.facts import Facts
 from autoaccum.layers.checkpointing import repeated_blocks
@@ -112,7 +112,9 @@ class Search:
             if backward:
                 backward.begin_probe()
             with _torch.uncompiled(), self.saved(level, keep_share=0.0):
-                cost = measure(run, batch.samples, rooms)
+                # Padded rows are long beside the others, and their models can run just one.
+                few = 1 if has_mask(batch.data) else 2
+                cost = measure(run, min(few, batch.samples - 1), rooms)
             if backward:
                 backward.note_gradients()
         finally:

@@ -1,4 +1,4 @@
-"""Measures what a micro-batch costs, from trials of two and three samples."""
+"""Measures what a micro-batch costs, from trials of two numbers of samples."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,12 +11,12 @@ from autoaccum.memory.tracker import Moment, Tracker
 Cost = list[tuple[float, float]]
 
 
-def measure(run: Callable[[int], None], samples: int, rooms: Mapping[torch.device, float]) -> Cost:
-    """The cost of `run(samples)`, for a batch of so many.
+def measure(run: Callable[[int], None], small: int, rooms: Mapping[torch.device, float]) -> Cost:
+    """The cost of `run(samples)`, going by `small` samples and by one more.
 
     It is a cost on the first device. A further card's is shifted by the difference in room.
     """
-    small, room = min(2, samples - 1), next(iter(rooms.values()))
+    room = next(iter(rooms.values()))
     shifts = {Tracker(device): room - own_room for device, own_room in rooms.items()}
     timelines: dict[Tracker, list[list[Moment]]] = {meter: [] for meter in shifts}
     with contextlib.ExitStack() as stack:

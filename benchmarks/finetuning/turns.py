@@ -64,6 +64,8 @@ def _train(run: Run, job: Job, options: dict[str, Any] | None, pipe: Connection)
             nonlocal start
             start = wait_for_turn(clock() - start)
 
+    # A model that has lost most of its layers gives probabilities so small that they slow a CPU.
+    torch.set_flush_denormal(True)
     trainer = job.trainer(run, str(run.folder / "trainer"), options)
     trainer.add_callback(Turns())
     trainer.remove_callback(transformers.PrinterCallback)

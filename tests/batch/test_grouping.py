@@ -145,7 +145,7 @@ def test_checks_run_on_trimmed_rows():
     run = Run()
     run.step(text([90, *LENGTHS]))
     # At full width there are only the probe, and the reference for the check of trimming.
-    assert [rows for rows, width in run.calls if width > 48] == [2, 2, 3, 2, 1]
+    assert [rows for rows, width in run.calls if width > 48] == [1, 1, 2, 2, 1]
     assert run.step(text([100, *LENGTHS]))[0] == (1, 100)
     assert run.calls[: -run.report.grad_accum] == [(1, 100), (1, 5)]
 
