@@ -101,10 +101,12 @@ class Check:
         is the batch's, if its micro-batches are trimmed."""
         self._samples = request.batch.samples
         if padding and not is_last_resort and (short := self._on_short_rows(request, padding)):
-            lesson = self._loss(short, is_last_resort)
-            if not isinstance(lesson, Doubt):  # A doubt may come from the trimming alone.
+            # A doubt may come from the trimming alone. And a hidden count has only the comparison
+            # to vouch for it, which then needs the longest row too.
+            lesson = self._loss(short, is_last_resort, finds_counts=False)
+            if not isinstance(lesson, Doubt):
                 return lesson
-        return self._loss(request, is_last_resort)
+        return self._loss(request, is_last_resort, finds_counts=True)
 
     def _on_short_rows(self, request: Unchecked, padding: Padding) -> Unchecked | None:
         """The same request for the shorter half of the batch, whose rows cost a fraction of the
@@ -120,12 +122,14 @@ class Check:
             return None
         return dataclasses.replace(request, batch=short, rows=slice(0, short.samples))
 
-    def _loss(self, request: Unchecked, is_last_resort: bool) -> Learned | Doubt:
+    def _loss(
+        self, request: Unchecked, is_last_resort: bool, finds_counts: bool
+    ) -> Learned | Doubt:
         self._start.buffers.watch_frozen()
         self._answers, self._pairs_by_position, self._pretended = request.answers, False, None
         try:
             with _torch.uncompiled():
-                return self._judge(request, is_last_resort)
+                return self._judge(request, is_last_resort, finds_counts)
         except _Raised as raised:
             reason = f"it raises {raised} on some numbers of samples"
         if is_last_resort:  # If the real micro-batch raises too, that error is the one to show.
@@ -133,7 +137,9 @@ class Check:
                 self._objective.call(self._model.copy_of(request.batch, request.rows))
         return Doubt(reason, pairs_by_position=self._pairs_by_position)
 
-    def _judge(self, request: Unchecked, is_last_resort: bool) -> Learned | Doubt:
+    def _judge(
+        self, request: Unchecked, is_last_resort: bool, finds_counts: bool
+    ) -> Learned | Doubt:
         batch, objective = request.batch, self._objective
         runs = self._two_sizes(request)
         record = runs[0].read({}, self._without)
@@ -164,7 +170,7 @@ class Check:
                 return self._learned(request, runs, {}, form, verdict)
             return self._doubt(Doubt(_describe(verdict)), record, [LOSS])
         worst = max(doubts.values(), key=_severity)
-        if (
+        if finds_counts and (
             Severity.CUTS
             < worst.severity
             <= (Severity.UNREADABLE if is_last_resort else Severity.FUSED)

@@ -162,6 +162,24 @@ def test_coupling_that_only_the_comparison_sees_shows_on_trimmed_rows():
     assert Run(loss=loss).step(text([90, *LENGTHS])) == [(12, 90)]
 
 
+@pytest.mark.usefixtures("small_overhead")
+def test_a_hidden_count_is_confirmed_on_the_longest_row_too():
+    class Fused(torch.autograd.Function):
+        """A mean over labels, but for those after the 40th."""
+
+        @staticmethod
+        def forward(context, logits, labels):
+            is_counted = (labels >= 0) & (torch.arange(labels.shape[1], device=labels.device) < 40)
+            context.weights = is_counted.to(logits.dtype) / is_counted.sum()
+            return (logits * context.weights).sum()
+
+        backward = staticmethod(lambda context, grad: (grad * context.weights, None))
+
+    run = Run(loss=lambda model, batch: Fused.apply(model(batch)[..., 0], batch["labels"]))
+    run.step(text([90, *LENGTHS]))
+    assert "runs whole" in run.accumulator.findings()
+
+
 def test_a_delay_that_is_longer_than_its_step_is_explained(monkeypatch, caplog):
     def loss(model, batch):
         clock[0] += 2.0
