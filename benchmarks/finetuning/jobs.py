@@ -10,14 +10,14 @@ from benchmarks.language.llama import llama
 from benchmarks.reporting import Run
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LAYERS = 4  # Of its 30.
+SHRINKAGE = 10  # Of its layers and its vocabulary alike, so that its head keeps its share.
 MEDIAN = 50  # Tokens in a document.
 PROMPT, ROLLOUT = 12, 16  # The median tokens in a prompt, and the tokens that GRPO generates.
 
 
 @dataclass(frozen=True)
 class Job:
-    """The method "Trainer" trains the small Llama. TRL's methods train SmolLM2 with LoRA."""
+    """The method "Trainer" trains the small Llama. TRL's train a tenth of SmolLM2 with LoRA."""
 
     method: str
     batch_size: int = 8
@@ -100,8 +100,9 @@ def _smollm() -> Any:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    model.model.layers = model.model.layers[:LAYERS]
-    model.config.num_hidden_layers = LAYERS
+    model.config.num_hidden_layers //= SHRINKAGE
+    model.model.layers = model.model.layers[: model.config.num_hidden_layers]
+    model.resize_token_embeddings(model.config.vocab_size // SHRINKAGE)
     return model
 
 
