@@ -1,5 +1,6 @@
-"""The full recipe on one card, or on several under torchrun: its split, retries and peak."""
+"""The full recipe on one card, or on several under torchrun: its split, peak and cost."""
 
+import contextlib
 import os
 import time
 from collections.abc import Sequence
@@ -8,21 +9,26 @@ import torch
 
 from autoaccum import Auto, BatchDoesNotFitError, Trainer
 from autoaccum.demo.resnet import ResNet
+from benchmarks.by_hand import Flops
 from benchmarks.reporting import MIB, Row, Run, benchmark
 from tests import emulator
 
 STEPS = 4
 
 
-def measure(run: Run, probe: bool, group: int | str) -> Row:
+def measure(run: Run, probe: bool, group: int | None) -> Row:
     depth, size, samples = (8, 8, 64) if run.quick else (56, 96, 2048)
     torch.manual_seed(0)
-    model, times = ResNet(depth), [time.perf_counter()]
+    # An emulated card that computes no values leaves the host's own time.
+    clock = time.process_time if emulator.is_active() else time.perf_counter
+    model, times, flops, counting = ResNet(depth), [clock()], Flops(), contextlib.ExitStack()
     batch = torch.randn(samples, 3, size, size), torch.randint(10, (samples,))
 
     def note_time(report: object) -> None:
         float(trainer.history.steps[-1].loss)  # Waits for the device.
-        times.append(time.perf_counter())
+        times.append(clock())
+        if trainer.step == STEPS - 1:  # Only the last is counted, since counting takes time.
+            counting.enter_context(flops)
 
     trainer = Trainer(
         model,
@@ -35,24 +41,28 @@ def measure(run: Run, probe: bool, group: int | str) -> Row:
         callbacks=note_time,
         progress=False,
     )
-    case = {"rank": trainer.rank, "BatchNorm group": group, "probe": probe}
+    case = {"rank": trainer.rank, "BatchNorm group": group or "batch", "probe": probe}
     try:
-        steps = trainer.fit().steps
+        with counting:
+            steps = trainer.fit().steps
     except BatchDoesNotFitError:
         return case | {"samples": samples, "splits": "does not fit"}
-    timed = not emulator.is_active()
+    with Flops() as unsplit:
+        ResNet(depth)(batch[0][:2]).sum().backward()
+    own = samples / int(os.environ.get("WORLD_SIZE", 1))
     return case | {
         "samples": steps[-1].samples,
         "splits": " ".join(str(step.grad_accum) for step in steps),
         "retries": sum(step.retries for step in steps),
         "last step's peak, MiB": (steps[-1].peak_memory or 0) / MIB,
-        "last step, s": times[-1] - times[-2] if timed else None,
+        "FLOPs ÷ unsplit": flops.total / (unsplit.total * own / 2),
+        "host's time, s" if emulator.is_active() else "step, s": times[-2] - times[-3],
     }
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     with benchmark("recipe", __doc__, arguments) as run:
-        rows = [measure(run, *case) for case in ((True, 32), (False, 32), (True, "batch"))]
+        rows = [measure(run, *case) for case in ((True, None), (True, 32), (False, 32))]
         run.show("ResNet-56 at 96x96, batch 2,048", rows)
         if os.environ.get("RANK", "0") == "0":
             run.save(rows=rows)

@@ -12,12 +12,16 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from autoaccum.trainer.update import Update
+from tests import emulator
 
 Row = dict[str, Any]
 
@@ -98,7 +102,10 @@ def benchmark(
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     torch.manual_seed(0)
     seconds = 0 if options.quick else options.seconds
-    yield Run(name, device, options.quick, options.out, seconds, options.cases)
+    # An emulated card that computes no values would stop `fit` with weights that are NaN.
+    ignoring_values = mock.patch.object(Update, "ruined", return_value=None)
+    with ignoring_values if emulator.is_memory_only() else contextlib.nullcontext():
+        yield Run(name, device, options.quick, options.out, seconds, options.cases)
 
 
 def require(*packages: str) -> None:
