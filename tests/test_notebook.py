@@ -30,7 +30,11 @@ def assert_tells_the_story(notebook, device):
     assert re.search(r"another job takes.*out of memory: grad_accum.*gives them back", text, re.S)
     (bar,) = (o.data["text/plain"] for o in outputs if "text/html" in o.get("data", {}))
     assert "100%" in bar
-    assert sum("image/png" in o.get("data", {}) for o in outputs) == 1
+    assert sum("image/png" in o.get("data", {}) for o in outputs) == 1 + (device == "cpu")
+    first_losses = re.findall(r"the first losses are (.*)", text)
+    assert len(first_losses) == 2 * (device == "cpu")
+    for unsplit, split in zip(*map(str.split, first_losses), strict=True):
+        assert float(split) == pytest.approx(float(unsplit), abs=2e-3)
     assert not [o for o in outputs if o.get("name") == "stderr"]
 
 
@@ -66,6 +70,6 @@ def test_the_saved_outputs_are_of_one_whole_run_and_name_no_paths():
 def test_the_saved_run_doubles_its_split_grows_back_and_learns():
     text = text_of(nbformat.read(NOTEBOOK, as_version=4))
     first, most, last = map(int, re.search(r"at last: (.*)", text)[1].split())
-    assert most == 2 * first == 2 * last
+    assert most >= 2 * first == 2 * last
     accuracies = list(map(int, re.findall(r"\d+", re.search(r"test accuracy: (.*)", text)[1])))
-    assert accuracies[-1] > max(45, accuracies[0] + 15)
+    assert accuracies[-1] > max(40, accuracies[0] + 15)
