@@ -77,8 +77,9 @@ class Messages:
         cure = "Use a smaller batch or more memory"
         if has_batchnorm:
             return (
-                f"BatchNorm needs the whole batch. {shortage}. {memory.describe()} {cure}, or "
-                "`batchnorm_group=32`, which normalises each 32 samples by themselves."
+                f"This batch does not fit, and BatchNorm needs all of it. {shortage}. "
+                f"{memory.describe()} {cure}, or `batchnorm_group=32`, which normalises each 32 "
+                "samples by themselves."
             )
         return f"{_INEXACT}: {doubt.reason}. {shortage}. {memory.describe()} {cure}."
 

@@ -42,7 +42,7 @@ def flow_loss(model: Flow, images: Tensor) -> Tensor:
     latents = model.encoder(images)
     noise = torch.randn_like(latents)
     t = torch.rand(len(images), 1, 1, 1, device=images.device)
-    # `t.squeeze()` fails on a micro-batch of one sample, which is used only if two do not fit.
+    # `t.squeeze()` would fail on a micro-batch of one sample. The loss then runs whole.
     velocity = model((1 - t) * noise + t * latents, t.squeeze())
     return nn.functional.mse_loss(velocity, latents - noise)
 

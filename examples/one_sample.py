@@ -1,7 +1,7 @@
 """Fine-tunes a language model on a data set of one sample, which is neither copied nor dropped.
 
-One sample cannot be cut, so under this limit the activations of the model's blocks are recomputed
-in backward instead. The gradient is the same.
+One sample cannot be split, so under this limit its logits and activations are computed in chunks of
+positions instead. The gradient is the same.
 
     python examples/one_sample.py --memory-limit 1.25GiB
 """

@@ -19,7 +19,7 @@ class SplitsItsLayers:
 
     excess = 0.0
 
-    def __init__(self, model, compute_loss, grad_accum, precision):
+    def __init__(self, model, compute_loss, grad_accum, reduction, precision):
         self.model, self.compute_loss, self.autocast = model, compute_loss, precision == "bf16"
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear):

@@ -58,13 +58,13 @@ def test_flow_matching_avoids_a_micro_batch_of_one_while_two_fit():
     assert reports[0].grad_accum in (4, 5)
 
 
-def test_flow_matching_is_told_the_micro_batch_size_when_squeeze_fails(caplog):
+def test_flow_matching_runs_whole_where_squeeze_would_fail_on_one_sample(caplog):
     script = example("flow_matching", "sklearn")
     model, images = script.Flow(width=2), torch.randn(4, 1, 48, 48)
     limit = tight_limit(model, images[:2], script.flow_loss, share=0.7)
-    with pytest.raises(IndexError, match="too many indices"):
-        script.train(model, images, limit)
-    assert "micro-batch of size 1" in caplog.text
+    step = script.train(model, images, limit).steps[0]
+    assert (step.grad_accum, step.whole_loss) == (4, True)
+    assert "raises IndexError on some numbers of samples" in caplog.text
 
 
 def test_question_answering_logs_the_true_loss_ends_at_100_and_keeps_the_best(tmp_path, capsys):
@@ -118,7 +118,7 @@ def test_one_sample_is_neither_copied_nor_dropped(caplog):
     limit, before = tight_limit(model, sample, share=0.7), weights(model)
     passes = watch(model.transformer.wte)
     (step,) = script.train(model, sample, limit, steps=1).steps
-    assert "recomputing" in caplog.text
+    assert "in chunks" in caplog.text
     assert step.samples == 1
     assert passes == [(1, True)]
     assert relative_error(step.loss, loss) <= FLOAT32

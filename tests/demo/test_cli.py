@@ -180,7 +180,7 @@ def test_ctrl_c_ends_the_run_without_a_traceback():
 
 def test_two_ranks_print_once_and_match_one_process(demo):
     launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    flags = [*TINY, "--memory-limit", "4MiB"]
+    flags = [*TINY, "--memory-limit", "4MiB", "--batchnorm-group", "8"]  # Or it is each rank's.
     with start(*launcher, "--nproc-per-node=2", "-m", "autoaccum", "demo", *flags) as process:
         output, error = finish(process)
     assert process.returncode == 0, error

@@ -53,10 +53,10 @@ def test_lora_dropout_raises_no_false_alarm_and_evaluation_turns_it_off(reentran
     assert relative_error(loss, own_loss(model.eval(), batch).detach()) <= FLOAT32
 
 
-def test_lora_recomputes_activations_when_one_sample_does_not_fit(caplog):
+def test_lora_fits_when_one_sample_does_not(caplog):
     model = lora(None, layers=4)
     batch = {key: rows[1:] for key, rows in text(2, 64).items()}
     expected, limit = unsplit(model, own_loss, batch), tight_limit(model, batch, share=0.7)
     report = Accumulator(model, grad_accum=NO_PROBE, memory_limit=limit).backward(batch)
-    assert "recomputing" in caplog.text
+    assert "in chunks" in caplog.text
     assert_matches(report, model, expected, FLOAT32)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from autoaccum import Accumulator, Auto
+from autoaccum.lazy.mode import LazyRows
+from autoaccum.search import Search
 from tests.integrations.support import (
     FLOAT32,
     build,
@@ -223,9 +225,17 @@ def test_spec_augment_raises_no_false_alarm():
     assert report.grad_accum == 3 and report.loss.isfinite()
 
 
-@pytest.mark.parametrize("samples", [1, 2])
+def start_with_blocks(monkeypatch):
+    """Skips the level that has lazy rows alone, which would be enough here."""
+    levels = Search.levels_above
+    monkeypatch.setattr(Search, "levels_above", lambda self, level: levels(self, max(level, 1)))
+
+
+@pytest.mark.parametrize(("samples", "way"), [(1, "in chunks"), (2, "in chunks"), (2, "recomput")])
 @pytest.mark.parametrize("name", ["gpt2", "llama", "masked", "seq2seq", "images"])
-def test_activations_are_recomputed_when_one_sample_does_not_fit(name, samples, caplog):
+def test_a_sample_that_does_not_fit_is_exact(name, samples, way, caplog, monkeypatch):
+    if way == "recomput":
+        start_with_blocks(monkeypatch)
     kind, settings, _ = TASKS[name]
     model = build(kind, layers=4, **settings)
     batch = images(2) if name == "images" else {k: v[1:] for k, v in text(3, 64).items()}
@@ -234,12 +244,15 @@ def test_activations_are_recomputed_when_one_sample_does_not_fit(name, samples, 
     limit = tight_limit(model, {key: rows[-1:] for key, rows in batch.items()}, share=0.85)
     with caplog.at_level(logging.INFO, "autoaccum"):
         report = Accumulator(model, memory_limit=limit).backward(batch)
-    assert "recomput" in caplog.text
+    assert way in caplog.text
     assert_matches(report, model, expected, FLOAT32)
     assert getattr(model.config, "use_cache", None) == caches
 
 
-def test_recomputation_replays_the_same_dropout():
+def test_recomputation_replays_the_same_dropout(monkeypatch):
+    start_with_blocks(monkeypatch)
+    # Lazy rows would draw the masks of the other blocks chunk by chunk.
+    monkeypatch.setattr(LazyRows, "_lazily", lambda *_: NotImplemented)
     model, batch = build("GPT2LMHeadModel", 0.3, layers=4), text(2, 64)
     batch = {key: rows[1:] for key, rows in batch.items()}
     with torch.random.fork_rng():
