@@ -29,5 +29,4 @@ lint: .venv/dev
 
 # Installs nothing, so that it runs from a bare checkout with no network.
 gpu-check:
-	$(PYTHON) -m pytest -m gpu tests $(ARGS)
-	$(PYTHON) -m benchmarks.memory
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)

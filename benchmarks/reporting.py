@@ -48,7 +48,7 @@ class Run:
         for column in rows[0]:
             table.add_column(Text(column), overflow="fold")
         for row in rows:
-            table.add_row(*(Text(_cell(value)) for value in row.values()))
+            table.add_row(*(Text(format_cell(value)) for value in row.values()))
         console = Console()
         if not console.is_terminal:
             console.width = 160
@@ -146,7 +146,7 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _cell(value: Any) -> str:
+def format_cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.3f}" if abs(value) < 10 else f"{value:,.1f}"
     return "" if value is None else str(value)

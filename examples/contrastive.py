@@ -1,8 +1,8 @@
 """Trains sentence embeddings with in-batch negatives, on a batch that does not fit.
 
 Plain accumulation would leave each query only its micro-batch's negatives. Here the loss is
-written as if memory were endless: it runs once, on all the embeddings, and only the calls of the
-model inside it are split.
+written as if memory were endless: it runs once, on the whole batch, while its large tensors are
+computed in micro-batches.
 
     python examples/contrastive.py --memory-limit 540MiB
 """

@@ -62,7 +62,7 @@ def test_flow_matching_runs_whole_where_squeeze_would_fail_on_one_sample(caplog)
     script = example("flow_matching", "sklearn")
     model, images = script.Flow(width=2), torch.randn(4, 1, 48, 48)
     limit = tight_limit(model, images[:2], script.flow_loss, share=0.7)
-    step = script.train(model, images, limit).steps[0]
+    step = script.train(model, images, limit)[0][0]
     assert (step.grad_accum, step.whole_loss) == (4, True)
     assert "raises IndexError on some numbers of samples" in caplog.text
 
