@@ -52,11 +52,10 @@ class Runner:
         self.begin_batch()
 
     def begin_batch(self) -> None:
-        self._tries = 0
+        self._tries, self._largest = 0, Whole(0, "", None)
         self.begin_attempt()
 
     def begin_attempt(self) -> None:
-        self._largest = Whole(0, "", None)
         self._unserved: set[type] = set()  # Classes of modules in which something has run whole.
         self._whole_bytes = 0
         self._work, self._has_nodes = 1.0, False  # The first is over that of an unsplit run.
@@ -212,7 +211,12 @@ class Runner:
             return "running each module call in micro-batches", Learned(
                 {"cuts_all_calls": True}, False
             )
-        return (None, less) if self._planner.may_retry and self._was_in_chunk else None
+        # The savings for a long sample do nothing for a tensor that has to be whole.
+        is_crowded = self._largest.nbytes > _MOST_WHOLE * (
+            self._planner.budget.memory.usable() or 0
+        )
+        may_save = self._planner.may_retry and self._was_in_chunk and not is_crowded
+        return (None, less) if may_save else None
 
     def shortage(self, failure: Failure) -> str:
         """What did not fit."""

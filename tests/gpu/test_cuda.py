@@ -82,7 +82,9 @@ def test_a_retry_leaves_no_trace_in_the_cards_generator():
 
 def test_memory_is_free_after_a_batch_that_does_not_fit():
     model, batch = wide(), (torch.randn(2, 20_000, 4, dtype=torch.float64),)
-    accumulator = Accumulator(model, lambda m, b: m(b[0]).mean(), memory_limit=limit())
+    # The sum along the positions keeps them from being computed in chunks.
+    loss = lambda m, b: m[1:](m[0](b[0]).cumsum(1)).mean()  # noqa: E731
+    accumulator = Accumulator(model, loss, memory_limit=limit())
     accumulator.backward((batch[0][:, :1],))  # cuBLAS keeps its workspace.
     before = torch.cuda.memory_allocated(CUDA)
     with pytest.raises(BatchDoesNotFitError) as caught:
