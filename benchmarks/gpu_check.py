@@ -61,7 +61,7 @@ class Job:
 
 
 def table(rows: list[Row]) -> str:
-    columns = list(dict.fromkeys(name for row in rows for name in row))
+    columns = list(dict.fromkeys(name for row in rows for name in row if name != "target"))
     lines = [columns, ["---"] * len(columns), *([_cell(r.get(c)) for c in columns] for r in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

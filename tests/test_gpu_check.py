@@ -12,7 +12,7 @@ from benchmarks import gpu_check
 
 @pytest.mark.gpu
 def test_the_command_writes_a_table_for_each_stage_and_runs_the_tests(tmp_path):
-    tests = "tests/whole_batch/test_two_stage.py"
+    tests = "tests/layers/test_recompute.py"
     flags = f"ARGS=--quick --out {tmp_path} --tests {tests}"
     command = ["make", "--silent", "gpu-check", f"PYTHON={sys.executable}", flags]
     done = subprocess.run(command, cwd=gpu_check.ROOT, capture_output=True, text=True)

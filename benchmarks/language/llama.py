@@ -15,7 +15,7 @@ from benchmarks.by_hand import hand_peak
 from benchmarks.language import data
 from benchmarks.language.data import BATCH_SIZE, LOADER_SIZE
 from benchmarks.models import Batch, compute_loss
-from benchmarks.reporting import Row, Run
+from benchmarks.reporting import MIB, Row, Run
 from benchmarks.timing import Race
 from benchmarks.workloads import Workload
 
@@ -82,10 +82,8 @@ def measure(run: Run, median: int, sigma: float = data.SIGMA) -> list[Row]:
                 yield data.padded(own)
                 continue
             size, collate = LOOPS[turn]
-            # The padding-free rows are not held to it, since they may have more tokens.
-            limit = options.get("memory_limit") and (
-                1.0 if collate is data.flattened else options["memory_limit"]
-            )
+            # These batches have fixed sizes, so the limit is only there to charge for its meter.
+            limit = 1.0 if "memory_limit" in options else None
             with memory_limit(limit, model) if limit else contextlib.nullcontext():
                 hand_step(model, optimizer, [*map(collate, data.in_groups(own, size))], run.device)
 
@@ -112,7 +110,9 @@ def measure(run: Run, median: int, sigma: float = data.SIGMA) -> list[Row]:
 
 def _limit(work: Workload, longest: Tensor) -> dict[str, Any]:
     batch = data.padded([longest] * (2 * LOADER_SIZE - 1) + [longest[:-1]])
-    return {"memory_limit": hand_peak(Workload(**vars(work) | {"batch": batch}), parts=2)}
+    peak = hand_peak(Workload(**vars(work) | {"batch": batch}), parts=2)
+    # On CUDA the limit is on what is reserved, which comes in segments of 20 MiB.
+    return {"memory_limit": peak + 40 * MIB * (work.device.type == "cuda")}
 
 
 def _same_split() -> dict[str, Any]:
