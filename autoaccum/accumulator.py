@@ -26,11 +26,12 @@ from autoaccum.memory.budget import Budget
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.planner import Planner
 from autoaccum.memory.probe import Cost
-from autoaccum.messages import CLOSED, Messages
+from autoaccum.messages import Messages
 from autoaccum.model import TrackedModel
 from autoaccum.predict import Function, Predict
 from autoaccum.step import NeedsItsBatch, Step, Task
 from autoaccum.types import Auto, Size, StepReport, TwoStage, as_list, parse_grad_accum
+from autoaccum.unsupported import SetUp
 from autoaccum.whole_batch.two_stage import Staged
 
 _NO_BATCHES = "There are no batches. Is the loader empty, or an iterator used up?"
@@ -89,15 +90,14 @@ class Accumulator:
                 f"`scaler` must be a GradScaler, not {scaler!r}. Pass `torch.amp.GradScaler()`, "
                 "or leave it out."
             )
+        self._optimizers, self._limit, self._scaler = as_list(optimizers), memory_limit, scaler
+        whole = '`reduction="whole"`' if reduction == "whole" else None
+        whole = "`TwoStage`" if isinstance(loss, TwoStage) else whole
+        self._setup = SetUp(model, self._optimizers, whole)
         self.strategy = strategy = strategy_for(model)
         self._model = TrackedModel(strategy.unwrap(model), batchnorm_group, precision)
         group = self._model.batchnorm.group if self._model.batchnorm else 1
         self.reader = BatchReader(split_batch, group, _config_of(model))
-        self._optimizers, self._limit, self._scaler = as_list(optimizers), memory_limit, scaler
-        in_stages = isinstance(loss, TwoStage)
-        if (in_stages or reduction == "whole") and strategy.is_sharded:
-            name = "`TwoStage`" if in_stages else '`reduction="whole"`'
-            raise ValueError(f"{name} cannot be retried safely. {CLOSED['FSDP2']}.")
         self._objectives = [
             Objective(self._model, Staged(loss, trains), "whole", trains)
             if isinstance(loss, TwoStage)
@@ -121,7 +121,7 @@ class Accumulator:
         A list or tuple is in hand, and is joined if it can be. Any other iterable is read once.
         """
         with self.strategy.sharing_errors(), with_gradients():
-            self._begin(batches)
+            self._begin(batches, trains=True)
             if isinstance(batches, list | tuple):
                 return self._train_in_hand(batches)
             return self._train_on_stream(iter(batches))
@@ -174,6 +174,7 @@ class Accumulator:
     def costs(self, batch: Any) -> Iterator[tuple[Cost, str]]:
         """The memory of training's micro-batches, by samples: as they are, and then with each
         saving and its name. The probes are rolled back."""
+        self._begin((batch,), trains=True)
         sample, level, unsaveable = self.reader.read(batch, grouped=False), 0, frozenset[type]()
         while True:
             with with_gradients(), self._training_step(Outputs(), is_stream=False) as step:
@@ -224,13 +225,14 @@ class Accumulator:
         }
         self._backward = Backward(model, strategy, planners["training"], self._scaler)
 
-    def _begin(self, batches: Iterable[Any]) -> None:
+    def _begin(self, batches: Iterable[Any], trains: bool = False) -> None:
         if type(batches) is not tuple and isinstance(batches, Tensor | Mapping):
             raise TypeError("This is one batch where batches are expected. Put it in a list.")
         if self.strategy.is_sharded:
             self.strategy.reset()  # After a forward pass alone, FSDP2 shows other parameters.
         if self._model.refresh():
             self._settle_on_device()
+        self._setup.check_step(self._model.parameters if trains else None)
 
     def _training_step(self, outputs: Outputs, is_stream: bool) -> Step:
         task = self._tasks["training"]

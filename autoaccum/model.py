@@ -68,11 +68,6 @@ class TrackedModel:
         if self.devices and device == self.device:
             return False
         tensors = [*self.parameters, *self.module.buffers()]
-        if any(map(nn.parameter.is_lazy, tensors)):
-            raise ValueError(
-                "The model has lazy layers, whose first run could not be rolled back. Run one "
-                "small batch through it first."
-            )
         self.device = device
         self.devices = list(dict.fromkeys([device, *(tensor.device for tensor in tensors)]))
         return True

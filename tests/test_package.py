@@ -11,7 +11,7 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     *({name} for name in ("__main__", "cli", "demo", "__init__")),
     {"trainer", "diagnostics", "integrations"},
-    *({name} for name in ("accumulator", "state", "step")),
+    *({name} for name in ("accumulator", "unsupported", "state", "step")),
     {"search", "messages"},
     *({name} for name in ("whole_batch", "predict", "evaluate", "accumulate", "attempt")),
     {"loss", "model", "layers", "lazy", "grads"},  # The next test checks that these have no circle.

@@ -1,8 +1,8 @@
-"""Finds out how a model is spread over ranks, and refuses what a retry would break."""
+"""Finds out how a model is spread over ranks."""
 
 import sys
+from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,34 +11,40 @@ from autoaccum.distributed.strategy import Strategy, require_shared
 from autoaccum.memory.tracker import local_part
 
 
-def _is_sharded(model: nn.Module) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # Slow to import, and loaded if in use.
-    if fsdp is None:
-        return False
-    if any(isinstance(module, fsdp.FullyShardedDataParallel) for module in model.modules()):
-        raise ValueError(
-            "FullyShardedDataParallel (FSDP1) cannot be retried safely. Use `fully_shard` (FSDP2)."
-        )
-    return any(isinstance(module, fsdp.FSDPModule) for module in model.modules())
+def _holds(model: nn.Module, package: str, name: str) -> bool:
+    """Whether some module is of that class. Its package is slow to import, and loaded if in use."""
+    kind = getattr(sys.modules.get(f"torch.distributed.{package}"), name, ())
+    return any(isinstance(module, kind) for module in model.modules())
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return _holds(model, "fsdp", "FSDPModule")
+
+
+def sharded_groups(model: nn.Module) -> list[Any]:
+    if not is_sharded(model):
+        return []
+    from autoaccum.distributed.fsdp import groups_of
+
+    return groups_of(model.modules())
+
+
+def other_parallelism(model: nn.Module) -> str | None:
+    """The name of a way to spread it that has no strategy."""
+    if any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__):
+        return "DeepSpeed"
+    if _holds(model, "fsdp", "FullyShardedDataParallel"):
+        return "FullyShardedDataParallel (FSDP1)"
+    if is_sharded(model):
+        return None
+    if any(local_part(parameter) is not parameter for parameter in model.parameters()):
+        return "Tensor parallelism (DTensor parameters without `fully_shard`)"
+    return "`replicate`" if _holds(model, "_composable.replicate", "DDP") else None
 
 
 def is_parallel(model: nn.Module) -> bool:
-    if any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__):
-        raise ValueError(
-            "DeepSpeed runs its own backward, which cannot be retried. Use `fully_shard` or "
-            "DistributedDataParallel."
-        )
-    if _is_sharded(model):
-        return True
-    if any(local_part(parameter) is not parameter for parameter in model.parameters()):
-        raise ValueError(
-            "Tensor parallelism (DTensor parameters without `fully_shard`) cannot be retried "
-            "safely. Use `fully_shard` or DistributedDataParallel."
-        )
-    composable = sys.modules.get("torch.distributed._composable.replicate")
-    if composable and any(isinstance(module, composable.DDP) for module in model.modules()):
-        raise ValueError("`replicate` cannot be retried safely. Use DistributedDataParallel.")
-    return any(isinstance(module, DistributedDataParallel) for module in model.modules())
+    has_ddp = any(isinstance(module, DistributedDataParallel) for module in model.modules())
+    return has_ddp or is_sharded(model) or bool(other_parallelism(model))
 
 
 def spread(model: nn.Module, trained: list[Tensor]) -> nn.Module:
@@ -48,17 +54,11 @@ def spread(model: nn.Module, trained: list[Tensor]) -> nn.Module:
 
 
 def strategy_for(model: nn.Module) -> Strategy:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
-    if not (dist.is_available() and is_parallel(model)):
-        return Strategy()
+    """For a model that `unsupported.py` has let through."""
     if isinstance(model, DistributedDataParallel):
         return Replicated(model)
-    if not _is_sharded(model):
-        raise ValueError(
-            "DistributedDataParallel must be the outermost wrapper. With torch.compile, write "
-            "`DistributedDataParallel(torch.compile(model))`."
-        )
+    if not is_sharded(model):
+        return Strategy()
     from autoaccum.distributed.fsdp import Sharded
 
     return Sharded(model)

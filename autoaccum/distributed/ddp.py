@@ -10,13 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from autoaccum._torch import with_gradients, wrapped_forward
-from autoaccum.distributed.strategy import (
-    Distributed,
-    Strategy,
-    known_to_all,
-    require_all_ranks,
-    require_shared,
-)
+from autoaccum.distributed.strategy import Distributed, Strategy, known_to_all, require_shared
 from autoaccum.memory.oom import outlasting_oom
 
 _CHANGED = "Parameters were frozen or unfrozen after DDP was set up. Wrap the model again."
@@ -38,13 +32,7 @@ class _OneReplica(Strategy):
 
 class Replicated(Distributed):
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        require_all_ranks(ddp.process_group.size(), "DistributedDataParallel")
-        if ddp._delay_all_reduce_params or ddp.mixed_precision or ddp._use_python_reducer:
-            raise ValueError(
-                "DDP's `delay_all_reduce_named_params`, `mixed_precision` and Python reducer "
-                "communicate during backward, where a retry would hang. Leave them out."
-            )
-        super().__init__(ddp, ddp.process_group)
+        super().__init__(ddp.process_group)
         self._adopt(ddp)
         if len(self._trained) != ddp._get_ddp_logging_data()["num_parameter_tensors"]:
             raise ValueError(_CHANGED)
@@ -57,7 +45,6 @@ class Replicated(Distributed):
         return _OneReplica(self)
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
-        self.refuse_synced_layers()
         return wrapped_forward([self._ddp], lambda ddp, _, *args, **kw: ddp.module(*args, **kw))
 
     def protect_gradients(self) -> None:

@@ -7,17 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from autoaccum.batch.containers import on_host
 from autoaccum.batch.split import Batch
-from autoaccum.distributed.strategy import (
-    Distributed,
-    Strategy,
-    require_all_ranks,
-    require_shared,
-)
+from autoaccum.distributed.strategy import Distributed, Strategy, require_shared
 
 
 class _Voted:
@@ -39,29 +34,16 @@ class Sharded(Distributed):
     is_sharded = True
 
     def __init__(self, model: nn.Module) -> None:
-        if not hasattr(FSDPModule, "reset_iter_state"):
-            raise ValueError(
-                f"Retrying under FSDP2 needs `FSDPModule.reset_iter_state`, which torch "
-                f"{torch.__version__} lacks. Upgrade to torch 2.14, or use DDP."
-            )
-        if not isinstance(model, FSDPModule):
-            raise ValueError(
-                "The outermost module is not sharded. Call `fully_shard(model)` last, and compile "
-                "with `model.compile()`."
-            )
         self._root: Any = model
-        self._groups = _groups_of(model.modules())
+        self._groups = groups_of(model.modules())
         self._others: list[Any] = []  # During a step, the sharded modules outside the model.
-        for group in self._groups:
-            _require_plain_sharding(group)
         self.reset()
         shards = [p.sharded_param for group in self._groups for p in group.fsdp_params]
         require_shared(list(model.parameters()), shards)
-        super().__init__(model, self._groups[0].mesh_info.shard_process_group)
+        super().__init__(self._groups[0].mesh_info.shard_process_group)
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        self.refuse_synced_layers()
         # The loss may call another sharded model, such as DPO's reference. Its collectives would
         # hang as well, so they need votes too.
         inside = set(self._root.modules())
@@ -71,9 +53,8 @@ class Sharded(Distributed):
             stack.callback(others.clear)
             stack.callback(self.reset)  # A forward pass alone leaves the root unsharded.
             for index, group in enumerate(self._groups):
-                _require_plain_sharding(group)
                 stack.enter_context(self._voting(group, index))
-            for group in _groups_of(others):
+            for group in groups_of(others):
                 # They share one place, since a rank may list a model that another has freed.
                 stack.enter_context(self._voting(group, len(self._groups)))
             yield
@@ -142,25 +123,7 @@ class Sharded(Distributed):
             group._reduce_scatter_comm = scatter.collective
 
 
-def _groups_of(modules: Iterable[nn.Module]) -> list[Any]:
+def groups_of(modules: Iterable[nn.Module]) -> list[Any]:
     """The sets of parameters that are gathered together."""
     states: list[Any] = [m._get_fsdp_state() for m in modules if isinstance(m, FSDPModule)]
     return list(dict.fromkeys(group for state in states for group in state._fsdp_param_groups))
-
-
-def _require_plain_sharding(group: Any) -> None:
-    if group.mesh_info.replicate_mesh_dim is not None:
-        raise ValueError(
-            "HSDP (`fully_shard` on a 2-D mesh) and `replicate` have an all-reduce that a retry "
-            "would hang. Shard over a 1-D mesh, or use DistributedDataParallel."
-        )
-    require_all_ranks(group.mesh_info.mesh.size(), "fully_shard")
-    if isinstance(group.offload_policy, CPUOffloadPolicy):
-        raise ValueError(
-            "CPUOffloadPolicy hides the device whose memory must be managed. Leave it out."
-        )
-    if not group.reduce_grads or group.gradient_divide_factor is not None:
-        raise ValueError(
-            "`set_requires_gradient_sync(False)` and `set_gradient_divide_factor` would give wrong "
-            "gradients. Leave them out: micro-batches and ranks are weighted for you."
-        )

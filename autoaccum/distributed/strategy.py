@@ -167,10 +167,8 @@ class Strategy:
 class Distributed(Strategy):
     """What DDP and FSDP2 share."""
 
-    def __init__(self, model: nn.Module, device_group: Any) -> None:
+    def __init__(self, device_group: Any) -> None:
         self.size, self.rank = dist.get_world_size(), dist.get_rank()
-        self._synced = [m for m in model.modules() if isinstance(m, nn.SyncBatchNorm)]
-        self.refuse_synced_layers()
         # On gloo, so that a vote needs no device memory and does not queue behind NCCL.
         if dist.group.WORLD not in _side_groups:
             _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_timeout())
@@ -178,13 +176,6 @@ class Distributed(Strategy):
         self._noticed = 0, 0
         self._mark = 0  # A number that travels with the vote at the end of an attempt.
         self._marks_differ = False
-
-    def refuse_synced_layers(self) -> None:
-        if self.size > 1 and any(layer.training for layer in self._synced):
-            raise ValueError(
-                "SyncBatchNorm communicates in forward, and would hang ranks whose splits differ. "
-                "Keep plain BatchNorm and pass `batchnorm_group=`."
-            )
 
     def vote(self, *numbers: int, place: int = 0) -> list[int]:
         return list(map(int, self._votes(numbers, place).max(0)))
@@ -286,14 +277,6 @@ def _timeout() -> datetime.timedelta | None:
         return world._get_backend(world._device_types[0]).options._timeout
     except (AttributeError, IndexError):
         return None
-
-
-def require_all_ranks(size: int, name: str) -> None:
-    if size != dist.get_world_size():
-        raise ValueError(
-            f"{name} over a part of the ranks (tensor or pipeline parallelism) cannot be retried "
-            "safely. Use it over the whole default process group."
-        )
 
 
 def require_shared(leaves: list[Tensor], shared: list[Any]) -> None:

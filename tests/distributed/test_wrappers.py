@@ -176,6 +176,9 @@ def test_unsafe_replication_is_refused_by_name(rank, size):
         with pytest.raises(ValueError, match=name):
             Accumulator(model)
 
+    with pytest.raises(ValueError, match=r"2 problems:\n- Distr.* outermost.*\n- SyncBatchNorm"):
+        Accumulator(nn.Sequential(refused["SyncBatchNorm"]))
+
     model, batch = refused["SyncBatchNorm"].eval(), classification(4)
     accumulator = Accumulator(model)
     model.train()

@@ -155,7 +155,7 @@ def test_an_unsplit_step_is_one_forward_and_one_backward_pass(name):
         return LOSSES[name](model, batch)
 
     model, batch = mlp(), sequences(6, empty=(1, 2))
-    model[0].weight.register_post_accumulate_grad_hook(passes.append)
+    model[0].weight.register_hook(passes.append)
     accumulator = Accumulator(model, loss, grad_accum=1)
     for _ in range(3):
         accumulator.backward(batch)
