@@ -17,10 +17,55 @@ from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch, _pytree
 
+from autoaccum.interrupts import held, safe_point
+
 Context = contextlib.AbstractContextManager[Any]
 NOTHING: Context = contextlib.nullcontext()
 
 _C: Any = torch._C
+
+# Threads.
+
+
+def inherited(key: str) -> Any:
+    """What this thread has `handed_down`. A GPU runs a backward pass in a thread of its own, which
+    sees the values of the thread that started the pass."""
+    return _C._get_obj_in_tls(key) if _C._is_key_in_tls(key) else None
+
+
+@contextlib.contextmanager
+def handed_down(key: str, value: Any) -> Iterator[None]:
+    before = inherited(key)
+    _C._stash_obj_in_tls(key, value)
+    try:
+        yield
+    finally:
+        _C._stash_obj_in_tls(key, before)
+        # Where torch can forget it, a thread that is ending need not call into Python for it.
+        if before is None and hasattr(_C, "_remove_obj_from_tls"):
+            _C._remove_obj_from_tls(key)
+
+
+class Shared:
+    """A change to the whole process. It is made when the first thread enters, and is undone when
+    the last one leaves."""
+
+    def __init__(self, change: Callable[[], Context]) -> None:
+        self._change, self._undo = change, contextlib.ExitStack()
+        self._users, self._lock = 0, threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._change())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
 
 # The autograd engine.
 
@@ -166,6 +211,16 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # Otherwise torch.compile silently runs the model uncompiled.
 
+    # torch's own versions also save and restore flags of the whole process, which two threads
+    # would leave set.
+
+    def __enter__(self) -> Any:
+        _python_dispatch._push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _python_dispatch._pop_mode()
+
 
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 without_dispatch = _C._DisableTorchDispatch
@@ -217,8 +272,11 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
     """Inside, operators give tensors with the shapes, strides and devices of real ones."""
-    with _python_dispatch._disable_current_modes(), _fake_mode():
+    with _faking, _python_dispatch._disable_current_modes(), _fake_mode():
         yield
+
+
+_faking = threading.RLock()  # The mode sets flags of the whole process.
 
 
 def _fake_mode() -> Context:
@@ -354,6 +412,7 @@ def wrapped_forward(
 # where compiled code does not look. So during a step, a descriptor listens there.
 
 _COMPILED_CALL = "_compiled_call_impl"
+INTERCEPTOR = "autoaccum.interceptor"  # The key of the one that a thread has `inherited`.
 UNHEARD = "_autoaccum_unheard"  # An attribute of modules whose calls are never to be cut.
 
 
@@ -367,12 +426,15 @@ class _CallHook:
         if module is None:
             return None
         if not is_dynamo_compiling():
+            if held:
+                safe_point()
             model = thread.model
             if model and id(module) not in model.inside and model.is_stranger(module):
                 return functools.partial(model.first_call, module)
             if thread.mode is not None:
                 return functools.partial(thread.mode.call_module, module)
-            if interceptors:
+            # torch reads this twice for a call, so no other thread may change the answer.
+            if interceptors and inherited(INTERCEPTOR):
                 return functools.partial(intercepted_call, module)
         return module.__dict__.get(_COMPILED_CALL)
 
@@ -381,7 +443,7 @@ class _CallHook:
 
 
 thread, _call_hook = _Thread(), _CallHook()
-interceptors: list[Any] = []  # Of all threads, since a GPU's backward pass has one of its own.
+interceptors: list[Any] = []  # Of all threads. While there are none, no call needs to ask.
 _listeners: list[object] = []
 _listeners_lock = threading.Lock()
 
@@ -406,11 +468,10 @@ def intercepted_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def call_as_usual(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Unless whole-batch mode answers the call."""
-    for interceptor in reversed(interceptors):
-        if interceptor.is_listening() and UNHEARD not in module.__dict__:
-            if (outputs := interceptor.call(module, args, kwargs)) is not NotImplemented:
-                return outputs
-            break
+    if interceptors and (interceptor := inherited(INTERCEPTOR)) and UNHEARD not in module.__dict__:
+        outputs = interceptor.call(module, args, kwargs)
+        if outputs is not NotImplemented:
+            return outputs
     return (module.__dict__.get(_COMPILED_CALL) or module._call_impl)(*args, **kwargs)
 
 
@@ -437,9 +498,44 @@ hide_from_compiler(call_as_usual, with_callees=False)
 hide_from_compiler(intercepted_call, with_callees=False)
 
 
-def uncompiled() -> Context:
-    """Keeps the odd shapes of probes and checks from being compiled."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else NOTHING
+_EAGER = "autoaccum.eager"
+
+
+class _StanceByThread:
+    """Stands in for torch.compile's stance, of which the process has only one."""
+
+    def __init__(self, usual: Any) -> None:
+        self._usual = usual
+
+    def __getattr__(self, name: str) -> Any:
+        is_eager = name == "stance" and inherited(_EAGER)
+        return "force_eager" if is_eager else getattr(self._usual, name)
+
+
+hide_from_compiler(inherited)
+hide_from_compiler(_StanceByThread.__getattr__)
+
+
+@Shared
+@contextlib.contextmanager
+def _stance_by_thread() -> Iterator[None]:
+    dynamo: Any = sys.modules["torch._dynamo.eval_frame"]
+    usual = dynamo._stance
+    dynamo._stance = own = _StanceByThread(usual)
+    try:
+        yield
+    finally:
+        if dynamo._stance is own:  # Or another thread has set one since.
+            dynamo._stance = usual
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Keeps the odd shapes of probes and checks from being compiled, in this thread alone."""
+    # Not the module, which is listed while another thread is still importing it.
+    has_compiler = hasattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance")
+    with _stance_by_thread if has_compiler else NOTHING, handed_down(_EAGER, True):
+        yield
 
 
 def graphs_compiled() -> int:

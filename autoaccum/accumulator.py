@@ -19,6 +19,7 @@ from autoaccum.batch.split import BatchReader
 from autoaccum.distributed import strategy_for
 from autoaccum.distributed.samplers import without_padding
 from autoaccum.evaluate import Evaluate, OnOutputs, hand_over
+from autoaccum.interrupts import HeldInterrupts
 from autoaccum.layers.checkpointing import CannotSave
 from autoaccum.loss.objective import ComputeLoss, Objective, choose_loss
 from autoaccum.loss.record import LOSS
@@ -120,25 +121,31 @@ class Accumulator:
 
         A list or tuple is in hand, and is joined if it can be. Any other iterable is read once.
         """
-        with self.strategy.sharing_errors(), with_gradients():
+        with HeldInterrupts() as ctrl_c, self.strategy.sharing_errors(), with_gradients():
             self._begin(batches, trains=True)
             if isinstance(batches, list | tuple):
                 return self._train_in_hand(batches)
-            return self._train_on_stream(iter(batches))
+            return self._train_on_stream(ctrl_c.interruptible(batches))
 
     def evaluate(self, batches: Iterable[Any], on_outputs: OnOutputs | None = None) -> StepReport:
         """The loss of all `batches` as one, in eval mode, with an automatic split of its own.
 
         `on_outputs(outputs, targets)` is called once for each finished batch.
         """
-        with self.strategy.sharing_errors(), with_gradients(), eval_mode(self._model.module):
+        with (
+            HeldInterrupts() as ctrl_c,
+            self.strategy.sharing_errors(),
+            with_gradients(),
+            eval_mode(self._model.module),
+        ):
             self._begin(batches)
             task, outputs = self._tasks["evaluation"], Outputs()
             is_one = isinstance(batches, list | tuple) and len(batches) == 1
             work = Evaluate(self._objectives[1], on_outputs is not None, is_stream=not is_one)
             parts = task, self._model, self.strategy, self.reader, outputs
             with Step(*parts, is_stream=not is_one, hands_over_outputs=work.wants_outputs) as step:
-                for own in step.each_batch(iter(without_padding(batches, self.strategy))):
+                batches = ctrl_c.interruptible(without_padding(batches, self.strategy))
+                for own in step.each_batch(batches):
                     work.take_in(step.run(work, own))
                     if on_outputs:
                         hand_over(outputs, next(iter(own), None), on_outputs)
@@ -154,11 +161,11 @@ class Accumulator:
     def predict_all(self, batches: Iterable[Any], function: Function | None = None) -> Any:
         """Like `predict`, for any iterable of batches."""
         model, strategy, outputs = self._model, self.strategy.lockstep, Outputs()
-        with strategy.sharing_errors(), eval_mode(model.module):
+        with HeldInterrupts() as ctrl_c, strategy.sharing_errors(), eval_mode(model.module):
             self._begin(batches)
             task, work = self._tasks["prediction"], Predict(model, function)
             with Step(task, model, strategy, self.reader, outputs, is_stream=True) as step:
-                for own in step.each_batch(iter(batches)):
+                for own in step.each_batch(ctrl_c.interruptible(batches)):
                     step.run(work, own)
                 if not step.batches_done and strategy.size == 1:
                     raise ValueError(_NO_BATCHES)
@@ -177,7 +184,11 @@ class Accumulator:
         self._begin((batch,), trains=True)
         sample, level, unsaveable = self.reader.read(batch, grouped=False), 0, frozenset[type]()
         while True:
-            with with_gradients(), self._training_step(Outputs(), is_stream=False) as step:
+            with (
+                HeldInterrupts(),
+                with_gradients(),
+                self._training_step(Outputs(), is_stream=False) as step,
+            ):
                 search = step.begin(self._training_pass(), [sample])
                 search.facts = step.facts._replace(unsaveable=unsaveable)
                 try:

@@ -26,6 +26,7 @@ from autoaccum.messages import CLOSED, Messages, logger
 from autoaccum.model import TrackedModel
 from autoaccum.rollback.rng import RNGState
 from autoaccum.rollback.snapshot import Snapshot, rewinder
+from autoaccum.rollback.threads import Draws
 from autoaccum.search import Search
 from autoaccum.types import Auto, BatchDoesNotFitError
 from autoaccum.whole_batch.ranks import JoinedRanks
@@ -50,6 +51,7 @@ class Task:
         self.planner, self.objective, self.messages = planner, objective, messages
         self.facts = Facts()
         self.split_steps = 0
+        self.draws = Draws()
         self.runner = Runner(model, planner, bool(objective and objective.trains))
 
 
@@ -131,7 +133,7 @@ class Step:
     def run(self, work: Pass, own: list[Batch]) -> Result:
         """Chooses a split, tries it, and after an OOM or a lesson rolls back and tries again."""
         strategy, planner = self._strategy, self._planner
-        with planner.budget.limited():
+        with self._task.draws.among_threads(self._model.device), planner.budget.limited():
             began, search = time.perf_counter(), self.begin(work, own)
             given = strategy.borrow(own, self.read) if strategy.is_sharded else own
             self._request: Unchecked | None = None
@@ -157,7 +159,7 @@ class Step:
     def close(self, work: Any) -> Result:
         """After a stream's last batch, `work.close` finds its result. That is retried too."""
         plan, second_try = Plan(Mode.ONE_PASS, []), False
-        with self._planner.budget.limited():
+        with self._task.draws.among_threads(self._model.device), self._planner.budget.limited():
             self.begin(work, [])
             while True:
                 attempt = Attempt(

@@ -17,7 +17,7 @@ LAYERS = [
     {"loss", "model", "layers", "lazy", "grads"},  # The next test checks that these have no circle.
     *({name} for name in ("distributed", "rollback", "facts")),
     {"batch", "memory"},
-    {"_torch", "types"},
+    {"_torch", "interrupts", "types"},
 ]
 
 

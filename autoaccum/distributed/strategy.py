@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from autoaccum._torch import NOTHING, Context
 from autoaccum.batch.split import Batch
 from autoaccum.facts import Lesson
+from autoaccum.interrupts import safe_point
 from autoaccum.memory.devices import Memory
 from autoaccum.memory.oom import Shortage, modules_running, recognise, release_frames
 from autoaccum.memory.tracker import uncounted
@@ -102,6 +103,7 @@ class Strategy:
         ended with a lesson. A rank's own lesson is given too."""
         try:
             result = work()
+            safe_point()  # The last before a step commits.
             if self.size > 1:
                 self._end_attempt(_LESSON if isinstance(result, Lesson) else _FINE)
             return result

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from autoaccum._torch import without_dispatch
 from autoaccum.facts import Learned, Restart
+from autoaccum.interrupts import safe_point
 from autoaccum.lazy.layout import Spec, Windows, conform, window
 
 
@@ -141,6 +142,7 @@ class Sweep:
         ranges.update(value.op.active for value in self._sinks)
         schedules: dict[tuple[bool, ...], tuple[list[_Step], list[Any]]] = {}
         for chunk in range(chunks):
+            safe_point()
             kind = tuple(chunk in active for active in ranges)
             if kind not in schedules:
                 schedules[kind] = self._schedule(chunk)

@@ -265,6 +265,7 @@ class LazyRows(_torch.DispatchMode):
         self, call: Call, shapes: Shapes, lead: Cut, outputs: list[Any], **changes: Any
     ) -> Callable[..., Any]:
         """`compute(i, *chunks)`. Some operators are also told the size of the chunk."""
+        call, generator, seed = self._seeded(call) if call.operator.is_random else (call, None, 0)
         sizes, names = {chunk: lead.size(chunk) for chunk in lead.active}, call.names
         sized = [name for name in (*_SIZES, "N") if name in names and lead.home is None]
         by_size = {}
@@ -278,7 +279,6 @@ class LazyRows(_torch.DispatchMode):
         function = call.function(**changes)
         if not sized and not call.operator.is_random:
             return lambda _, *chunks: function(*chunks)
-        generator, seed = self._draw_seed() if call.operator.is_random else (None, 0)
 
         def compute(chunk: int, *chunks: Tensor) -> Any:
             if generator:
@@ -287,12 +287,16 @@ class LazyRows(_torch.DispatchMode):
 
         return compute
 
-    def _draw_seed(self) -> tuple[torch.Generator, int]:
-        """From the generator that the operator would have used, so `checkpoint` can repeat it."""
-        generator = self.store.generator = _torch.default_generator(self.store.device)
-        digest = hashlib.blake2b(generator.get_state().numpy().data, digest_size=7).digest()
+    def _seeded(self, call: Call) -> tuple[Call, torch.Generator, int]:
+        """The call with a generator to seed for each chunk. The seed comes from the generator that
+        the operator would have used, so `checkpoint` can repeat it."""
+        default = _torch.default_generator(self.store.device)
+        digest = hashlib.blake2b(default.get_state().numpy().data, digest_size=7).digest()
         torch.rand((), device=self.store.device)
-        return generator, int.from_bytes(digest, "little")
+        # Other threads may draw from the default one, but CUDA's fused dropout takes no other.
+        if not (own := call.drawing_from(generator := torch.Generator(self.store.device))):
+            generator = self.store.generator = default
+        return own or call, generator, int.from_bytes(digest, "little")
 
     # Operators on sums.
 

@@ -51,6 +51,16 @@ def operator_of(func: Any) -> Operator:
     )
 
 
+@functools.cache
+def _with_generator(func: Any) -> Any:
+    def others(overload: Any) -> list[tuple[str, Any]]:
+        return [(p.name, p.type) for p in overload._schema.arguments if p.name != "generator"]
+
+    overloads = (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads())
+    takers = (own for own in overloads if "generator" in operator_of(own).parameters)
+    return next((own for own in takers if others(own) == others(func)), None)
+
+
 class Call:
     """It holds its tensors apart from the other arguments, so that a recipe can do without them."""
 
@@ -101,6 +111,13 @@ class Call:
             return func(*given[:positional], **dict(zip(keywords, given[positional:], strict=True)))
 
         return run
+
+    def drawing_from(self, generator: torch.Generator) -> "Call | None":
+        """The same call with that generator. None if no overload of the operator takes one."""
+        if (func := _with_generator(self.func)) is None:
+            return None
+        given = zip(self.names, _filled(self._values, self._places, self.tensors), strict=True)
+        return Call(func, (), dict(given) | {"generator": generator})
 
     def written(self) -> list[Tensor]:
         if not self.operator.writes:
@@ -165,11 +182,12 @@ def shapes_of(call: Call, device: torch.device) -> Shapes | None:
     if call.func.namespace != "aten" or call.func in mispredicted:
         return None
     key = call.key(), device, torch.get_default_dtype()
-    if key not in _known:
+    try:
+        return _known[key]  # In one look, since another thread may clear it.
+    except KeyError:
         if len(_known) > _MOST_REMEMBERED:
             _known.clear()
-        _known[key] = _infer(call, device)
-    return _known[key]
+    return _known.setdefault(key, _infer(call, device))
 
 
 def _infer(call: Call, device: torch.device) -> Shapes | None:

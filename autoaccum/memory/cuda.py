@@ -6,6 +6,7 @@ import math
 import os
 import platform
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,11 @@ _SEGMENT = 20 * _MIB  # The allocator takes memory from the driver in steps of u
 _LOST_TO_ROUNDING = 16 * _MIB
 _LEAST_TO_EXPAND = 1024 * _MIB  # Below, pages of 20 MiB waste more than fixed segments do.
 _FOR_NCCL = 512 * _MIB
+
+# For each card, the user's own fraction and then the limits in force. Two threads end theirs in
+# any order.
+_fractions: dict[torch.device, list[float]] = {}
+_fractions_lock = threading.Lock()
 
 
 class CudaMemory(Memory):
@@ -88,14 +94,20 @@ class CudaMemory(Memory):
     @contextlib.contextmanager
     def _enforce(self, residents: Residents) -> Iterator[None]:
         assert self.limit is not None
-        before = self._fraction()
         if self._current("reserved_bytes") > self.limit:
             torch.cuda.empty_cache()  # The fraction does not apply to blocks already cached.
+        own, fractions = self.limit / self.total(), _fractions.setdefault(self.device, [])
+        with _fractions_lock:
+            fractions[:] = [*(fractions or [self._fraction()]), own]
+            self._set_fraction(min(fractions))
         try:
-            self._set_fraction(min(before, self.limit / self.total()))
             yield
         finally:
-            self._set_fraction(before)
+            with _fractions_lock:
+                fractions.remove(own)
+                self._set_fraction(min(fractions))
+                if len(fractions) == 1:
+                    fractions.clear()
 
     def _allocatable(self, free_in_driver: int) -> int:
         allowed = min(

@@ -1,13 +1,13 @@
 """Saves, restores and seeds the global random generators."""
 
 import contextlib
-import pickle
-import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+
+from autoaccum.rollback.generators import GENERATORS
+from autoaccum.rollback.threads import running_draws
 
 _WITHOUT_OWN_GENERATOR = ("cpu", "meta")
 
@@ -21,7 +21,10 @@ def _repeatable_state(device: torch.device) -> torch.Tensor:
 
 
 class RNGState:
-    """The global generators of torch, Python and NumPy, and those of `devices`."""
+    """The global generators of torch, Python and NumPy, and those of `devices`.
+
+    Inside a step, it leaves out those that only other threads draw from.
+    """
 
     def __init__(self, devices: Sequence[torch.device] = ()) -> None:
         self._devices, states = [], []
@@ -29,12 +32,10 @@ class RNGState:
             if device.type not in _WITHOUT_OWN_GENERATOR:
                 self._devices.append(device)
                 states.append(_repeatable_state(device))
-        self.state: dict[str, Any] = {
-            "torch": torch.default_generator.get_state(),
-            "devices": states,
-            "python": random.getstate(),
-            "numpy": np.random.get_state(legacy=False),
-        }
+        self._draws = draws = running_draws()
+        self._names = [name for name in GENERATORS if not (draws and draws.is_foreign(name))]
+        self.state: dict[str, Any] = {name: GENERATORS[name].read() for name in self._names}
+        self.state["devices"] = states
 
     @classmethod
     def of(cls, state: dict[str, Any], devices: Sequence[torch.device] = ()) -> "RNGState":
@@ -43,19 +44,18 @@ class RNGState:
         return stored
 
     def restore(self) -> None:
-        torch.set_rng_state(self.state["torch"])
+        for name in self._names:
+            if self._draws is None or self._draws.should_rewind(name, self.state[name]):
+                GENERATORS[name].write(self.state[name])
         for device, state in zip(self._devices, self.state["devices"], strict=False):
             torch.get_device_module(device).set_rng_state(state, device)
-        random.setstate(self.state["python"])
-        np.random.set_state(self.state["numpy"])
 
     def has_moved(self) -> bool:
-        before, now = self.state, RNGState(self._devices).state
-        tensors = ([state["torch"], *state["devices"]] for state in (before, now))
-        return (
-            not all(map(torch.equal, *tensors))
-            or before["python"] != now["python"]
-            or pickle.dumps(before["numpy"]) != pickle.dumps(now["numpy"])
+        now = RNGState(self._devices)
+        return not all(map(torch.equal, self.state["devices"], now.state["devices"])) or any(
+            GENERATORS[name].has_moved(self.state[name])
+            for name in self._names
+            if name in now._names
         )
 
 
@@ -66,15 +66,23 @@ def draw_seed() -> int:
 @contextlib.contextmanager
 def seeded(seed: int, devices: Sequence[torch.device]) -> Iterator[None]:
     """Inside, the global generators start from `seed`. Afterwards they are as they were."""
+    if draws := running_draws():
+        draws.take_turn()
     before = RNGState(devices)
+    own = {name: GENERATORS[name] for name in GENERATORS if name in before.state}
     try:
-        torch.default_generator.manual_seed(seed)
+        for generator in own.values():
+            generator.seed(seed)
         for device in devices:
             if device.type != "cpu":
                 state = torch.Generator(device).manual_seed(seed).get_state()
                 torch.get_device_module(device).set_rng_state(state, device)
-        random.seed(seed)
-        np.random.seed(seed)
+        if draws:
+            draws.excuse_moves()
         yield
     finally:
+        for name, generator in own.items():
+            generator.write(before.state[name])
         before.restore()
+        if draws:
+            draws.excuse_moves()

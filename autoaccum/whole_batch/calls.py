@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import numbers
-import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autoaccum import _torch
-from autoaccum._torch import hook_tables, is_in_backward, modules_of, uncompiled
+from autoaccum._torch import hook_tables, modules_of, uncompiled
 from autoaccum.batch.containers import children, is_sequence, rebuilt
 
 _PLAIN = (type(None), str, bytes, numbers.Number, enum.Enum, torch.dtype, torch.device, torch.Size)
@@ -160,20 +159,17 @@ class Interceptor:
 
     def __init__(self, answer: Callable[[nn.Module, Any, Any], Any]) -> None:
         self._answer = weakref.WeakMethod(answer)  # Its owner holds this.
-        self._thread = threading.get_ident()
-        self._stance = contextlib.ExitStack()
+        self._active = contextlib.ExitStack()
 
     def __enter__(self) -> None:
-        self._stance.enter_context(uncompiled())  # Compiled code calls no module that we can see.
+        self._active.enter_context(uncompiled())  # Compiled code calls no module that we can see.
+        # A `checkpoint` in the loss runs again in backward, on a GPU in another thread.
+        self._active.enter_context(_torch.handed_down(_torch.INTERCEPTOR, self))
         _torch.interceptors.append(self)
 
     def __exit__(self, *_: object) -> None:
         _torch.interceptors.remove(self)
-        self._stance.close()
-
-    def is_listening(self) -> bool:
-        # A `checkpoint` in the loss runs again in backward, on a GPU in another thread.
-        return threading.get_ident() == self._thread or is_in_backward()
+        self._active.close()
 
     def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         answer: Any = self._answer()
