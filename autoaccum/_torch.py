@@ -206,6 +206,7 @@ def outside_our_modes() -> Iterator[None]:
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
+    is_on = False  # Whether it is making lazy tensors, which compiled code cannot take.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -534,8 +535,73 @@ def uncompiled() -> Iterator[None]:
     """Keeps the odd shapes of probes and checks from being compiled, in this thread alone."""
     # Not the module, which is listed while another thread is still importing it.
     has_compiler = hasattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance")
-    with _stance_by_thread if has_compiler else NOTHING, handed_down(_EAGER, True):
+    with (
+        _stance_by_thread if has_compiler else NOTHING,
+        _fusing_flex_attention if _FLEX in sys.modules else NOTHING,
+        handed_down(_EAGER, True),
+    ):
         yield
+
+
+# Uncompiled, `flex_attention` builds the matrix of all scores. So a large call stays compiled.
+
+_FLEX = "torch.nn.attention.flex_attention"
+_MOST_SCORES = 2**25
+
+
+@Shared
+@contextlib.contextmanager
+def _fusing_flex_attention() -> Iterator[None]:
+    flex: Any = sys.modules[_FLEX]
+    operator, flex.flex_attention_hop = flex.flex_attention_hop, flex_attention
+    try:
+        yield
+    finally:
+        flex.flex_attention_hop = operator
+
+
+def flex_attention(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
+    """Stands in for the operator, under its name, which is what the loss's record shows."""
+    tensors = query, key, value
+    if is_dynamo_compiling() or not _should_fuse(query, key):
+        return torch.ops.higher_order.flex_attention(*tensors, *others)
+    if torch.overrides.has_torch_function(tensors):
+        return torch.overrides.handle_torch_function(flex_attention, tensors, *tensors, *others)
+    with handed_down(_EAGER, False):
+        results = _compiled_flex_attention()(*map(_plain, tensors), *others)
+    for result in results:
+        if result.requires_grad:
+            result.register_hook(lambda grad: grad if grad is None else _plain(grad))
+    return results
+
+
+def _should_fuse(query: Tensor, key: Tensor) -> bool:
+    if not inherited(_EAGER) or any(getattr(mode, "is_on", False) for mode in dispatch_modes()):
+        return False
+    with without_modes():
+        return query.shape[:-1].numel() * key.shape[-2] > _MOST_SCORES
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """A lazy tensor from before the mode was switched off has a real copy."""
+    return tensor if type(tensor) is Tensor else tensor.clone()
+
+
+@functools.cache
+def _compiled_flex_attention() -> Callable[..., Any]:
+    def attend(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
+        for tensor in (query, key, value):  # The kernel needs the heads' number and size.
+            torch._dynamo.mark_static(tensor, 1)
+            torch._dynamo.mark_static(tensor, 3)
+        outputs, sums, maxima = torch.ops.higher_order.flex_attention(query, key, value, *others)
+        options, nothing = others[3], query.new_empty(0)  # The CPU's kernel has only the first.
+        return (
+            outputs,
+            sums if options["OUTPUT_LOGSUMEXP"] else nothing,
+            maxima if options["OUTPUT_MAX"] else nothing,
+        )
+
+    return torch.compile(attend)
 
 
 def graphs_compiled() -> int:
