@@ -24,12 +24,14 @@ def test_ctrl_c_at_random_moments_leaves_nothing_behind(case, is_first):
     assert (row["left anything"], row["what"]) == (0, "")
 
 
-def test_the_benchmark_sees_what_an_unguarded_step_leaves(monkeypatch):
-    monkeypatch.setattr("autoaccum.interrupts._is_main_thread", lambda: False)
-    trials = interrupts.Trials(interrupts.CASES["evaluation"], False, current_device())
-    # At its very end, an evaluation puts the flags back module by module.
-    last = range(trials.moments, trials.moments - 60, -3)
-    assert any("train and eval flags" in (trials.left_behind(moment) or ()) for moment in last)
+def test_the_benchmark_sees_a_flag_that_is_left_behind():
+    def careless(accumulator, batch):
+        torch.set_grad_enabled(False)
+        accumulator.evaluate([batch])
+        torch.set_grad_enabled(True)
+
+    trials = interrupts.Trials(interrupts.Case(interrupts.mean, careless), False, current_device())
+    assert trials.left_behind(trials.moments // 2) == ["grad mode"]
 
 
 def test_it_stops_the_step_at_the_next_call_of_a_module():
