@@ -3,6 +3,7 @@ modes, a hook on module calls, and switches that are always turned back."""
 
 import contextlib
 import functools
+import logging
 import operator
 import sys
 import threading
@@ -273,8 +274,14 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
     """Inside, operators give tensors with the shapes, strides and devices of real ones."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")  # It prints each error that it raises.
     with _faking, _python_dispatch._disable_current_modes(), _fake_mode():
-        yield
+        was_disabled = log.disabled
+        try:
+            log.disabled = True
+            yield
+        finally:
+            log.disabled = was_disabled
 
 
 _faking = threading.RLock()  # The mode sets flags of the whole process.

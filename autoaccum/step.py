@@ -34,6 +34,7 @@ from autoaccum.whole_batch.runner import Runner
 from autoaccum.whole_batch.two_stage import InStages, Staged
 
 _END = object()
+_TRAINS_NORM = Doubt("it switches BatchNorm to training")
 _OTHER_CALLS = Doubt("it makes other calls on two samples")
 
 
@@ -433,8 +434,9 @@ class Step:
             self._model.in_loss = False
         if attempt.compilations != facts.compilations:
             self.facts = facts._replace(compilations=attempt.compilations)
-        if is_split and self._model.needs_whole_batch():  # In a module that the loss has just met.
-            return Learned(is_shared=False)
+        if is_split and self._model.needs_whole_batch():
+            self._start.restore()  # This undoes a `train()`, but keeps a module that is new.
+            return Learned(is_shared=False) if self._model.needs_whole_batch() else _TRAINS_NORM
         return result if isinstance(result, Lesson) else self._end_attempt(plan, result)
 
     def _check(self, work: Pass, plan: Plan) -> Lesson | None:

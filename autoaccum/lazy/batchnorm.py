@@ -105,9 +105,8 @@ def backward(store: Store, call: Call, specs: list[Any]) -> Any:
     grad_inputs = None
     if specs[0] is not None:
         slope = offset = torch.zeros_like(mean)
-        if (
-            training
-        ):  # The gradient is scale * (g - mean(g) - y * mean(g * y)), for the normalised y.
+        if training:
+            # The gradient is scale * (g - mean(g) - y * mean(g * y)), for the normalised y.
             share = scale * -(inputs.shape[1] / inputs.numel())
             slope, offset = (total * share for total in store.reals(sums, _REASON))
         vectors = _by_channel(

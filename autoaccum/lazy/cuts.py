@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from autoaccum import _torch
@@ -22,8 +23,6 @@ class Cuts:
 
     A result of at most `small` bytes is lazy only if one of its inputs is.
     """
-
-    UNUSED = UNUSED
 
     def __init__(self, edges: tuple[int, ...], small: int, weights: Iterable[Tensor]) -> None:
         self.edges, self._small = edges, small
@@ -47,8 +46,7 @@ class Cuts:
             elif shapes.signature and (found := _along(call, shapes, shapes.letters[place], cut)):
                 return found
         for cut in () if lazies else self._guesses(call, shapes):
-            assert shapes.signature is not None
-            if found := _along(call, shapes, shapes.signature.outputs[0], cut):
+            if found := with_result_cut(call, shapes, cut):
                 return found
         return None
 
@@ -63,26 +61,27 @@ class Cuts:
         return bool(tensors) and all(map(self._is_weight, tensors))
 
     def note_results(self, tensors: Sequence[Tensor], are_weights: bool) -> None:
-        """Also those that are none, since one may lie where a weight's copy has been."""
+        """Other results are struck off, since one may reuse the address of a weight's copy."""
         storages = map(_torch.storage_id, tensors)
         self._weights.update(storages) if are_weights else self._weights.difference_update(storages)
 
     def _is_weight(self, tensor: Tensor) -> bool:
-        """Not one that is expanded, as a class token is for each sample."""
+        """An expanded weight, such as a class token for each sample, does not count as one."""
         is_known = type(tensor) is not Lazy and _torch.storage_id(tensor) in self._weights
-        return is_known and 0 not in tensor.stride()
+        return is_known and tensor.layout is torch.strided and 0 not in tensor.stride()
 
     def _guesses(self, call: Call, shapes: Shapes) -> Iterator[Cut]:
         """For a large result of whole tensors, the likeliest cuts first."""
         spec = shapes.specs[0]
         if spec is None or spec.nbytes <= self._small or shapes.signature is None:
             return
-        for (
-            tensor
-        ) in call.tensors:  # The gradient of a weight is no larger than what it is made of.
+        # A result that is smaller than an operand, such as a weight's gradient, stays whole. One
+        # that is made from a sum has to be over twice as large, to be worth the sweep for that sum.
+        for tensor in call.tensors:
             size = spec_of(tensor).span * tensor.element_size()
             is_sum = type(tensor) is Lazy and tensor.cell.waits
-            if spec.nbytes < size * (1 + is_sum) + is_sum and not self._is_weight(tensor):
+            is_smaller = spec.nbytes <= 2 * size if is_sum else spec.nbytes < size
+            if is_smaller and not self._is_weight(tensor):
                 return
         shape, samples = spec.shape, self.edges[-1]
         known = [Cut(dim, self._by_size[n]) for dim, n in enumerate(shape) if n in self._by_size]
@@ -99,6 +98,11 @@ class Cuts:
         return tuple(chunk * size // chunks for chunk in range(chunks + 1))
 
 
+def with_result_cut(call: Call, shapes: Shapes, cut: Cut) -> Found | None:
+    """The cuts that give the first result this `cut`, if the signature allows it."""
+    return shapes.signature and _along(call, shapes, shapes.signature.outputs[0], cut)
+
+
 def _along(call: Call, shapes: Shapes, letters: str, cut: Cut) -> Found | None:
     """If the signature allows `cut` for the tensor that has these `letters`."""
     letter = letters[cut.dim : cut.dim + 1]
@@ -109,12 +113,8 @@ def _along(call: Call, shapes: Shapes, letters: str, cut: Cut) -> Found | None:
     for spec, own in zip(specs, [*shapes.letters, *shapes.signature.outputs], strict=False):
         if own == UNUSED or spec is None or not spec.nbytes or letter not in own:
             found.append(UNUSED if own == UNUSED else None)
-            if (
-                spec
-                and not spec.nbytes
-                and letter in own[: len(spec.shape)]
-                and len(spec.shape) > 1
-            ):
+            # An empty vector is a placeholder that any chunk can take. An empty matrix is not.
+            if spec and len(spec.shape) > 1 and letter in own[: len(spec.shape)]:
                 return None
         elif spec.shape[dim := own.index(letter)] == cut.edges[-1]:
             found.append(Cut(dim, cut.edges))
@@ -125,7 +125,7 @@ def _along(call: Call, shapes: Shapes, letters: str, cut: Cut) -> Found | None:
 
 def _at_home(call: Call, shapes: Shapes, cut: Cut) -> Found | None:
     """Inside one chunk nothing is cut, so any operator will do."""
-    if call.operator.is_random and not shapes.signature:
+    if call.draws and not shapes.signature:
         return None
     own = [cut_of(tensor) for tensor in call.tensors]
     if any(

@@ -9,7 +9,8 @@
 import contextlib
 import gc
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,12 +19,13 @@ from torch.overrides import TorchFunctionMode
 
 from autoaccum import _torch
 from autoaccum.lazy import batchnorm
-from autoaccum.lazy.cuts import Cuts
+from autoaccum.lazy.cuts import Cuts, Found, with_result_cut
 from autoaccum.lazy.graph import checked
 from autoaccum.lazy.keep import Keeper
-from autoaccum.lazy.layout import Cut, Spec, is_dense, window
+from autoaccum.lazy.layout import Cut, Spec, conform, is_dense, window
 from autoaccum.lazy.operators import Call, Shapes, shapes_of
 from autoaccum.lazy.rewrites import REWRITES
+from autoaccum.lazy.signatures import UNUSED
 from autoaccum.lazy.store import Room, Store
 from autoaccum.lazy.tensor import Cell, Lazy, Term, cut_of, has_rows, turn_real
 
@@ -55,22 +57,20 @@ def lazy_rows(
     earlier = {id(p): p.grad for p in parameters if p.grad is not None and _is_plain(p.grad)}
     try:
         for leaf in parameters:
-            if leaf.grad is earlier.get(id(leaf), ()) and leaf.device == store.device:
-                spec = Spec.of(leaf.grad)._replace(offset=0)
-                leaf.grad = (
-                    Lazy(spec, Cell(store, spec, real=leaf.grad)) if is_dense(spec) else leaf.grad
-                )
+            is_earlier = leaf.grad is earlier.get(id(leaf), ()) and leaf.device == store.device
+            if is_earlier and is_dense(spec := Spec.of(leaf.grad)._replace(offset=0)):
+                leaf.grad = Lazy(spec, Cell(store, spec, real=leaf.grad))
         with _RawAccess(store), rows:
             yield rows
-        _finish(store, rows.leaves.values())
+        _finish(store, rows.leaves())
     finally:
         store.close()
-        for leaf in rows.leaves.values():
+        for leaf in rows.leaves():
             if type(leaf.grad) is Lazy:
                 leaf.grad = earlier.get(id(leaf))
 
 
-def _finish(store: Store, leaves: Iterable[Tensor]) -> None:
+def _finish(store: Store, leaves: list[Tensor]) -> None:
     if sum(t.spec.nbytes for t in store.living() if has_rows(t)) > store.room.free / 4:
         gc.collect()  # Only a cycle may be holding them.
     with _torch.without_modes():
@@ -97,7 +97,13 @@ class LazyRows(_torch.DispatchMode):
         self.store, self.cuts = store, cuts
         self.is_on = True  # While it is not, every operator runs whole.
         self.cuts_draws = True  # Whether random numbers may be drawn chunk by chunk.
-        self.leaves = {id(leaf): leaf for leaf in leaves if leaf.is_leaf}
+        # Held weakly, since `checkpoint` and opaque nodes make leaves of their activations.
+        self._leaves = {id(leaf): weakref.ref(leaf) for leaf in leaves if leaf.is_leaf}
+        self._drawn: dict[Hashable, Cut | None] = {}  # How each random result was first cut.
+
+    def leaves(self) -> list[Tensor]:
+        """The real tensors whose `.grad` may be lazy."""
+        return [leaf for leaf in map(_torch.revived, self._leaves.values()) if leaf is not None]
 
     @contextlib.contextmanager
     def switched(self, is_on: bool) -> Iterator[None]:
@@ -110,10 +116,8 @@ class LazyRows(_torch.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.without_modes():
-            if not _torch.is_operator(func):  # Such as `flex_attention`, which takes functions.
-                reason = f"`{func.name()}`"
-                given = _torch.map_only(Lazy, lambda t: t.exposed(False, reason), (args, kwargs))
-                return func(*given[0], **(given[1] or {}))
+            if not _torch.is_operator(func) or func.namespace == "c10d":
+                return self._without_schema(func, args, kwargs or {})
             call = Call(func, args, kwargs or {})
             is_ordinary, has_lazies = True, False
             for tensor in call.tensors:
@@ -123,7 +127,7 @@ class LazyRows(_torch.DispatchMode):
                     continue
                 is_ordinary &= _is_plain(tensor)
                 if tensor.requires_grad and tensor.is_leaf:
-                    self.leaves[id(tensor)] = tensor
+                    self._leaves[id(tensor)] = weakref.ref(tensor)
             operator = call.operator
             if operator.is_composite and (has_lazies or self.is_on):
                 with self:  # `to` and `reshape` are declared as views, and may copy.
@@ -136,28 +140,43 @@ class LazyRows(_torch.DispatchMode):
 
     def _lazily(self, call: Call, has_lazies: bool) -> Any:
         store, operator, tensors = self.store, call.operator, call.tensors
-        if not has_lazies and (not self.is_on or self.cuts.are_weights(tensors)):
+        may_cut = self.is_on and (has_lazies or not self.cuts.are_weights(tensors))
+        if call.draws and not self.cuts_draws:
+            may_cut = False
+        if not (may_cut or has_lazies or (call.draws and self.cuts_draws)):
             return NotImplemented
-        if operator.reads_no_values and type(tensors[0]) is Lazy:
-            tensors[0] = torch.empty((), dtype=tensors[0].dtype, device=store.device).expand(
-                tensors[0].shape
-            )
-        if operator.is_random and not self.cuts_draws:
-            return NotImplemented
-        if (shapes := shapes_of(call, store.device)) is None or not shapes.is_here:
+        shapes = shapes_of(call, store.device)
+        if needs_no_values := operator.reads_no_values and type(tensors[0]) is Lazy:
+            like = tensors[0]
+            tensors[0] = torch.empty((), dtype=like.dtype, device=store.device).expand(like.shape)
+        if shapes is None or not shapes.is_here:
             return self._rewritten(call) if shapes is None else NotImplemented
         if operator.name in _BATCHNORM:
             return _BATCHNORM[operator.name](store, call, shapes.specs)
-        if self.is_on and (found := self.cuts.of(call, shapes)):
+        found = self.cuts.of(call, shapes) if may_cut else None
+        if call.draws and self.cuts_draws:
+            found = self._as_first_drawn(call, shapes, found)
+        if found:
             return self._record(call, shapes, *found)
         if (result := self._rewritten(call)) is not NotImplemented:
             return result
-        if any(map(has_rows, tensors)) or not any(map(_waits, tensors)) or operator.is_random:
+        if any(map(has_rows, tensors)) or not any(map(_waits, tensors)) or call.draws:
             if self.is_on:
                 store.make_room(2 * shapes.nbytes * (shapes.nbytes > store.room.small))
+            if needs_no_values and shapes.specs[0]:  # The stand-in has lost the strides.
+                return conform(self._whole(call), shapes.specs[0])
             return NotImplemented
         result = self._into_sum(call, shapes)
         return self._enqueue(call, shapes) if result is None else result
+
+    def _as_first_drawn(self, call: Call, shapes: Shapes, found: Found | None) -> Found | None:
+        """The numbers depend on the cut. So when `checkpoint` repeats a draw, it is cut as it was
+        the first time, even if its input has become real since."""
+        key = self._seed(), call.func, shapes.specs[0]
+        first = self._drawn.setdefault(key, found and found[2][0])
+        if first is None or (found and found[2][0] == first):
+            return first and found
+        return with_result_cut(call, shapes, first)
 
     def _rewritten(self, call: Call) -> Any:
         if not self.is_on or (rewrite := REWRITES.get(call.operator.name)) is None:
@@ -200,12 +219,12 @@ class LazyRows(_torch.DispatchMode):
         ]
         if misfits:
             store.reals(misfits, f"`{name}`")
-        if call.operator.writes:
-            return self._record_write(
-                call, self._chunk_function(call, shapes, lead, outputs), pairs
-            )
+        if call.written():
+            compute = self._chunk_function(call, shapes, lead, outputs)
+            return self._record_write(call, compute, pairs)
         reads = [store.read(tensor, cut) for tensor, cut in pairs]
-        # Apart, or computing the input's gradient again would compute the weights' again too.
+        # A convolution's gradients are recorded as two operators. Otherwise, recomputing the
+        # input's gradient would recompute those of the weights too.
         groups: list[Any] = [range(len(outputs))]
         if name == "convolution_backward":
             groups = [g for g in ([0], [1, 2]) if any(shapes.specs[place] for place in g)]
@@ -214,7 +233,7 @@ class LazyRows(_torch.DispatchMode):
             results: list[Any] = [None] * len(outputs)
             for place in group:
                 spec = shapes.specs[place]
-                if spec and (not spec.nbytes or outputs[place] is Cuts.UNUSED):
+                if spec and (not spec.nbytes or outputs[place] is UNUSED):
                     made[place] = spec.empty(store.device).zero_()
                 elif spec:
                     results[place] = spec, outputs[place]
@@ -231,7 +250,7 @@ class LazyRows(_torch.DispatchMode):
     def _described(
         self, lazy: Lazy, call: Call, shapes: Shapes, lead: Cut, inputs: list[Cut | None]
     ) -> Lazy:
-        """Tells a new cell what its signature says of it."""
+        """Gives a new cell its operator, and says how its chunks are combined or weighted."""
         cell, signature = lazy.cell, shapes.signature
         if cell.value:
             cell.value.op.func = call.func
@@ -248,10 +267,12 @@ class LazyRows(_torch.DispatchMode):
         return lazy
 
     def _record_write(self, call: Call, compute: Callable[..., Any], pairs: list[Any]) -> Any:
-        target = call.tensors[0]
-        if (located := target.located()) is None:  # It shares its cell with another operand.
-            return self._whole(call)
-        windows = located[1]
+        target, cut = pairs[0]
+        if cut_of(target) != cut:  # It is real, as when it shares its cell with a real operand.
+            copy = self.store.cut_copy(self.store.reals([target], "a write")[0], cut)
+            with self:
+                return target.copy_(self._record_write(call, compute, [(copy, cut), *pairs[1:]]))
+        windows = target.located()[1]
 
         def write(chunk: int, base: Tensor, *others: Tensor) -> Tensor:
             if chunk in windows:
@@ -265,7 +286,7 @@ class LazyRows(_torch.DispatchMode):
         self, call: Call, shapes: Shapes, lead: Cut, outputs: list[Any], **changes: Any
     ) -> Callable[..., Any]:
         """`compute(i, *chunks)`. Some operators are also told the size of the chunk."""
-        call, generator, seed = self._seeded(call) if call.operator.is_random else (call, None, 0)
+        call, generator, seed = self._seeded(call) if call.draws else (call, None, 0)
         sizes, names = {chunk: lead.size(chunk) for chunk in lead.active}, call.names
         sized = [name for name in (*_SIZES, "N") if name in names and lead.home is None]
         by_size = {}
@@ -277,7 +298,7 @@ class LazyRows(_torch.DispatchMode):
                 **{name: size if name == "N" else shape for name in sized}
             )
         function = call.function(**changes)
-        if not sized and not call.operator.is_random:
+        if not sized and not call.draws:
             return lambda _, *chunks: function(*chunks)
 
         def compute(chunk: int, *chunks: Tensor) -> Any:
@@ -290,13 +311,16 @@ class LazyRows(_torch.DispatchMode):
     def _seeded(self, call: Call) -> tuple[Call, torch.Generator, int]:
         """The call with a generator to seed for each chunk. The seed comes from the generator that
         the operator would have used, so `checkpoint` can repeat it."""
-        default = _torch.default_generator(self.store.device)
-        digest = hashlib.blake2b(default.get_state().numpy().data, digest_size=7).digest()
-        torch.rand((), device=self.store.device)
+        seed = self._seed()
+        torch.rand((), device=self.store.device)  # Or the next draw would get the same seed.
         # Other threads may draw from the default one, but CUDA's fused dropout takes no other.
         if not (own := call.drawing_from(generator := torch.Generator(self.store.device))):
-            generator = self.store.generator = default
-        return own or call, generator, int.from_bytes(digest, "little")
+            generator = self.store.generator = _torch.default_generator(self.store.device)
+        return own or call, generator, seed
+
+    def _seed(self) -> int:
+        state = _torch.default_generator(self.store.device).get_state()
+        return int.from_bytes(hashlib.blake2b(state.numpy().data, digest_size=7).digest(), "little")
 
     # Operators on sums.
 
@@ -304,11 +328,7 @@ class LazyRows(_torch.DispatchMode):
         """Adding sums only joins their terms. So a weight that is used twice, or has a gradient
         already, still needs only one tensor for it."""
         name, tensors, spec = call.operator.name, call.tensors, shapes.specs[0]
-        if (
-            name not in ("add", "add_", "_to_copy")
-            or spec is None
-            or not spec.dtype.is_floating_point
-        ):
+        if name not in ("add", "add_", "_to_copy") or not (spec and spec.dtype.is_floating_point):
             return None
         if len(tensors) != 1 + (name != "_to_copy") or call.named().get("alpha", 1) != 1:
             return None
@@ -365,6 +385,17 @@ class LazyRows(_torch.DispatchMode):
         return made[0] if shapes.is_single else tuple(made)
 
     # Whole operators.
+
+    def _without_schema(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For `flex_attention`, which takes functions, and for collectives, whose schemas do not
+        say which tensors they write to."""
+
+        def real(tensor: Tensor) -> Tensor:
+            store = tensor.cell.store if type(tensor) is Lazy else self.store
+            return store.expose(tensor, _torch.is_operator(func), f"`{func.name()}`")
+
+        args, kwargs = _torch.map_only(Tensor, real, (args, kwargs))
+        return func(*args, **kwargs)
 
     def _whole(self, call: Call) -> Any:
         store, tensors, written = self.store, call.tensors, call.written()

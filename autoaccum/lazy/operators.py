@@ -15,29 +15,24 @@ from autoaccum.lazy.signatures import Signature, signature_of
 from autoaccum.lazy.tensor import spec_of
 
 _MOST_REMEMBERED = 2**14  # Shapes. Padded text brings new ones with every batch.
+_IGNORE_VALUES = ("new_empty", "new_zeros", "new_ones", "new_full", "is_pinned")
 
 
 class Operator(NamedTuple):
     name: str
     parameters: list[str]
     defaults: dict[str, Any]
-    writes: bool
+    may_write: bool
     is_view: bool
     changes_view: bool  # As `unsqueeze_` does.
     is_composite: bool
     is_random: bool
-    reads_no_values: bool  # Of its first argument, as `zeros_like` does not.
+    reads_no_values: bool  # It uses only the shape of its first argument, as `zeros_like` does.
 
 
 @functools.cache
 def operator_of(func: Any) -> Operator:
     name, parameters = func.overloadpacket.__name__, func._schema.arguments
-    is_factory = name.endswith("_like") or name in (
-        "new_empty",
-        "new_zeros",
-        "new_ones",
-        "new_full",
-    )
     return Operator(
         name if func.namespace == "aten" else str(func.overloadpacket),
         [parameter.name for parameter in parameters],
@@ -47,7 +42,7 @@ def operator_of(func: Any) -> Operator:
         torch.Tag.inplace_view in func.tags and name not in ("resize_", "resize_as_", "set_"),
         _torch.is_composite(func),
         torch.Tag.nondeterministic_seeded in func.tags,
-        func.namespace == "aten" and (is_factory or name == "is_pinned"),
+        func.namespace == "aten" and (name.endswith("_like") or name in _IGNORE_VALUES),
     )
 
 
@@ -62,7 +57,7 @@ def _with_generator(func: Any) -> Any:
 
 
 class Call:
-    """It holds its tensors apart from the other arguments, so that a recipe can do without them."""
+    """Holds its tensors apart from the other arguments, so that a recipe need not keep them."""
 
     __slots__ = ("_keywords", "_places", "_values", "func", "operator", "tensors")
 
@@ -87,7 +82,7 @@ class Call:
 
     @property
     def names(self) -> list[str]:
-        """Of the arguments that were given."""
+        """The names of the arguments that were given."""
         positional = len(self._values) - len(self._keywords)
         return [*self.operator.parameters[:positional], *self._keywords]
 
@@ -120,9 +115,14 @@ class Call:
         return Call(func, (), dict(given) | {"generator": generator})
 
     def written(self) -> list[Tensor]:
-        if not self.operator.writes:
+        if not self.operator.may_write:
             return []
         return _torch.written_by(self.func, (), self.named())
+
+    @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers. Attention is tagged as random even without dropout."""
+        return self.operator.is_random and self.named().get("dropout_p") != 0
 
     def key(self) -> Hashable:
         """Equal for calls whose results have the same shapes. Only whether a float is 0 matters."""
@@ -130,7 +130,7 @@ class Call:
         return self.func, self._keywords, *self._places, *tensors, *map(_frozen, self._values)
 
     def letters(self, signature: Signature) -> list[str]:
-        """Those of each tensor."""
+        """The letters that `signature` gives each of the tensors."""
         names, found = self.names, list[str]()
         lists = {name: iter(own) for name, own in signature.inputs.items() if isinstance(own, list)}
         for place, _ in self._places:
@@ -212,7 +212,7 @@ def _infer(call: Call, device: torch.device) -> Shapes | None:
     specs = [None if own is None else Spec.of(own) for own in made]
     if call.operator.name == "native_layer_norm" and arguments["weight"] is not None:
         _correct_statistics(specs, arguments["weight"])
-    if not call.operator.writes and not all(is_dense(s) for s in specs if s and s.nbytes):
+    if not call.written() and not all(is_dense(s) for s in specs if s and s.nbytes):
         return None
     here = [own for own in (*tensors, *made[1:]) if own is not None and own.ndim > 1]
     is_here = all(own.device == device for own in (*here, next(t for t in made if t is not None)))

@@ -226,8 +226,9 @@ def _into_masked_rows(
     store: Store, self: Tensor, indices: list[Any], values: Tensor, accumulate: bool
 ) -> Any:
     found, cut = _selection(store, self, indices), cut_of(self)
-    if found is None or cut is None or values.shape != found[2]:
+    if found is None or cut is None or values.ndim > len(found[2]):
         return NotImplemented
+    values = values.to(self.device).expand(found[2])
 
     def put(_: int, chunk: Tensor, mask: Tensor, own: Tensor | None) -> Tensor:
         return chunk.clone() if own is None else chunk.index_put((mask,), own, accumulate)
@@ -236,8 +237,8 @@ def _into_masked_rows(
     return store.record(put, reads, cut.active, [(Spec.contiguous(self.shape, self.dtype), cut)])[0]
 
 
-@_rewrite("_index_put_impl_")
-def _put_in_place(store: Store, self: Tensor, unsafe: bool, **rest: Any) -> Any:
+@_rewrite("index_put_ _index_put_impl_")
+def _put_in_place(store: Store, self: Tensor, unsafe: bool = False, **rest: Any) -> Any:
     result = _into_masked_rows(store, self, **rest)
     return result if result is NotImplemented else self.copy_(result)
 

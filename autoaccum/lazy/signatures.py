@@ -242,7 +242,9 @@ def _triangle(arguments: Arguments, results: Sequence[Any]) -> Signature:
 
 @_rule("repeat")
 def _repeat(arguments: Arguments, results: Sequence[Any]) -> Signature:
-    return Signature({"self": _broadcast(arguments["self"], results[0].shape)}, [_LETTERS])
+    """Only along dimensions that are not repeated, since each chunk gets the same `repeats`."""
+    letters = _broadcast(arguments["self"], results[0].shape)
+    return Signature({"self": letters}, [letters.rjust(results[0].ndim, ".")])
 
 
 @_rule("index_select index_add")
@@ -269,10 +271,8 @@ def _index(arguments: Arguments, results: Sequence[Any]) -> Signature | None:
         picked = arguments["self"].ndim + max(arguments["indices"][p].ndim for p in places)
         if any(arguments["indices"][place].dtype is torch.bool for place in places):
             return None
-        if (
-            values.ndim != picked - len(places)
-            or values.shape[: places[0]] != results[0].shape[: places[0]]
-        ):
-            return None
+        leading = results[0].shape[: places[0]]
+        if values.ndim != picked - len(places) or values.shape[: places[0]] != leading:
+            return None  # They are broadcast.
         inputs["values"] = letters
     return Signature(inputs, [letters])

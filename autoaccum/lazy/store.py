@@ -15,11 +15,20 @@ from autoaccum import _torch
 from autoaccum.grads import FOLD_EVERY, Placement, Sums
 from autoaccum.lazy.graph import Box, Op, Read, Sink, Sweep, Value, in_order, working_set
 from autoaccum.lazy.keep import Keeper
-from autoaccum.lazy.layout import Cut, Spec, compacted, conform, layout_of, slices_of, window
+from autoaccum.lazy.layout import (
+    Cut,
+    Spec,
+    compacted,
+    conform,
+    is_dense,
+    layout_of,
+    slices_of,
+    window,
+)
 from autoaccum.lazy.tensor import Cell, Lazy, Term, cut_of
 from autoaccum.memory.devices import Memory
 
-_FLOPS_PER_BYTE = 30  # That take as long as a simple operator takes to write a byte.
+_FLOPS_PER_BYTE = 30  # Writing one byte takes a simple operator as long as so many FLOPs take.
 _SMALL, _ENDLESS = 2**16, 2**62
 _ROLLED_BACK = (
     "This tensor was made by an attempt at a step that was rolled back, and has no value. Empty "
@@ -77,11 +86,25 @@ class Store:
             cell, located = tensor.cell, tensor.located()
             assert cell.value is not None and located is not None
             return Read(cell.value, None if tensor.spec == cell.spec else located[1], cut.active)
+        if _torch.dispatch_modes() != self._outer_modes:  # A rewrite calls from inside the mode.
+            with self.below():
+                return self.read(tensor, cut)
         (real,) = self.reals([tensor], "an operand that is cut otherwise")
         if cut is None:
             return Read(self.box(real), None, self.everywhere)
-        box = self.box(real)
-        return Read(box, slices_of(Spec.of(box.tensor), cut), cut.active)
+        spec = Spec.of(real)._replace(offset=0)
+        # Slices along an inner dimension have gaps that the whole lacks. A kernel may not expect
+        # them: LayerNorm's backward reads the statistics that its forward has saved as contiguous.
+        is_inner = spec.stride[cut.dim] * spec.shape[cut.dim] < spec.span
+        if is_inner and cut.home is None and is_dense(spec):
+            return self.read(self.cut_copy(real, cut), cut)
+        return Read(self.box(real), slices_of(spec, cut), cut.active)
+
+    def cut_copy(self, real: Tensor, cut: Cut) -> Lazy:
+        """A lazy tensor with the values that `real` has now."""
+        read = Read(self.box(real), slices_of(Spec.of(real), cut), cut.active)
+        result = Spec.of(torch.empty_like(real, device="meta")), cut
+        return self.record(lambda _, chunk: chunk.clone(), [read], cut.active, [result])[0]
 
     def record(
         self,
@@ -159,7 +182,7 @@ class Store:
             self.record_write(cell, lambda chunk, own: own.mul_(shares[chunk]), [])
 
     def shares_of(self, cut: Cut, dtype: torch.dtype) -> Tensor:
-        """The same as a column on the device. Sending it there each time would wait for a GPU."""
+        """Each chunk's share of `cut`, as a column. It is cached, since a copy to a GPU waits."""
         if (cut.edges, dtype) not in self._shares:
             shares = [[cut.size(chunk) / cut.edges[-1]] for chunk in sorted(cut.active)]
             self._shares[cut.edges, dtype] = torch.tensor(shares, dtype=dtype, device=self.device)
@@ -181,7 +204,7 @@ class Store:
         with _torch.without_dispatch():
             box = Box(tensor.detach())  # This outlives `tensor.data = other`.
         if not is_private and _torch.may_have_numpy_alias(tensor):
-            _copy_contents(box)  # No write through that would be seen.
+            _copy_contents(box)  # A write through the NumPy array would go unseen.
         else:
             self._boxes.setdefault(_torch.storage_id(tensor), []).append(weakref.ref(box))
         return box
@@ -233,9 +256,8 @@ class Store:
         if cell.cut is None or cell in changed:
             return cell, lazy.spec
         if not lazy.spec.nbytes:
-            return Cell(self, lazy.spec, real=lazy.spec.empty(self.device)), lazy.spec._replace(
-                offset=0
-            )
+            empty = lazy.spec._replace(offset=0)
+            return Cell(self, empty, real=empty.empty(self.device)), empty
         elements, view = compacted(lazy.spec)
         if elements not in cell.parts:
             part = Lazy(elements, cell)
@@ -328,7 +350,7 @@ class Store:
         while True:
             order = in_order(roots)
             room = self.room.free - in_use - nbytes - working_set(order)
-            # Between `share` and all of it, so that small changes do not drop anything.
+            # The limit is above `share`, so that a small change in `room` drops nothing.
             if not self.kept or _bytes_of(self.kept) <= room * (1 + share) / 2:
                 return order, room
             keep = self._keeper.choose(self.kept, [*self._live(), *roots], room * share)

@@ -9,6 +9,8 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from autoaccum import _torch
+
 _DROPOUTS = {
     *(functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d),
     *(functional.alpha_dropout, functional.feature_alpha_dropout, torch.dropout),
@@ -37,12 +39,16 @@ class Deterministic(TorchFunctionMode):
     def __init__(self, randomness: bool = True) -> None:
         super().__init__()
         self._randomness = randomness
+        # If the loss switches one of these to training, the step has not planned for it.
+        modules = _torch.thread.model.modules() if _torch.thread.model else ()
+        layers = (module for module in modules if isinstance(module, _BatchNorm))
+        self._frozen = {id(m) for m in layers if not m.training and m.running_mean is not None}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _CHANGED:
             return func(*args, **(kwargs or {}))
         kwargs = dict(kwargs or {})
-        if func is functional.batch_norm and kwargs["training"] and _in_layer():
+        if func is functional.batch_norm and kwargs["training"] and _in_layer(self._frozen):
             # Each sample by itself, since running statistics may let the activations explode.
             inputs = args[0]
             outputs = functional.layer_norm(inputs, inputs.shape[1:])
@@ -53,12 +59,13 @@ class Deterministic(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _in_layer() -> bool:
+def _in_layer(frozen: set[int]) -> bool:
     """A layer gets its whole batch anyway. A loss that calls `batch_norm` couples samples."""
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "forward":
         frame = frame.f_back
-    return bool(frame) and isinstance(frame.f_locals.get("self"), _BatchNorm)
+    layer = frame and frame.f_locals.get("self")
+    return isinstance(layer, _BatchNorm) and id(layer) not in frozen
 
 
 def _whole_number(func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor:

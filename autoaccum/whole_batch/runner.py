@@ -29,9 +29,8 @@ from autoaccum.whole_batch.trial import ChunkSpecs
 
 _LESS = 0.75  # Of the memory for kept tensors, after each OOM.
 _FIXED_SHARE = 0.75  # Of the free memory, under a fixed split, which has no `headroom`.
-_MOST_WHOLE = (
-    0.25  # Of the free memory, for operators that run whole, before their modules are cut.
-)
+# Of the free memory, for operators that run whole. Beyond it, their modules become opaque nodes.
+_MOST_WHOLE = 0.25
 _TRIES = 2  # After an OOM in something that no chunk size affects. The shortage may have passed.
 
 

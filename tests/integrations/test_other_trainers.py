@@ -57,6 +57,10 @@ def test_a_loss_that_couples_samples_sees_all_accumulated_batches(make, settings
     assert_same(outcome(make(tmp_path, {"grad_accum": 2}, 6, **settings)), expected)
 
 
+def test_dpo_may_add_a_loss_over_tokens_to_its_loss_over_pairs(tmp_path):
+    assert_matches_its_own_run(dpo, tmp_path, loss_type=["sigmoid", "sft"], rows=12)
+
+
 def test_each_generation_in_a_step_is_divided_by_its_own_tokens(tmp_path):
     settings = {"steps_per_generation": 1, "gradient_accumulation_steps": 2}
     expected = outcome(grpo(tmp_path, None, 8, 4, **settings))

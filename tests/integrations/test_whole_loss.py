@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from autoaccum import Accumulator, memory_limit
-from tests.integrations.support import RATE, VOCABULARY, build, own_loss, padded, tight_limit
+from tests.integrations.support import RATE, VOCABULARY, build, own_loss, padded, text, tight_limit
 from tests.support import assert_matches, gradient, unsplit
 
 transformers = pytest.importorskip("transformers")
@@ -64,6 +64,16 @@ def test_dpo_learns_from_pairs_whose_halves_lie_in_different_micro_batches(use_c
 
     batch = padded(22)
     assert_trains_exactly(model, dpo, batch, tight_limit(model, batch, dpo, share=0.5))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_what_the_models_own_checkpoints_recompute_is_freed(reentrant):
+    model, batch = build("GPT2LMHeadModel", use_cache=False), text(12, 48)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    expected, limit = unsplit(model, own_loss, batch), tight_limit(model, batch, share=0.4)
+    report = Accumulator(model, reduction="whole", memory_limit=limit).backward(batch)
+    assert_matches(report, model, expected, 1e-5)
 
 
 def test_minilm_trains_on_in_batch_negatives_that_need_four_times_its_memory():

@@ -20,10 +20,10 @@ DTYPES = list(TOLERANCE)
 
 
 @contextlib.contextmanager
-def lazily(samples, chunks=3, free=0, model=None):
+def lazily(samples, chunks=3, free=0, model=None, small=16):
     """Yields a function that makes a batch's field lazy. Its `whole` lists what could not be."""
     edges = (0, *(rows.stop for rows in cut_rows(samples, chunks, 1)))
-    room = Room(free, share=1.0, small=16, allocated=lambda: None)
+    room = Room(free, share=1.0, small=small, allocated=lambda: None)
     modules = list(model.modules()) if model else []
     with lazy_rows(modules, current_device(), edges, room, Keeper()) as rows:
 

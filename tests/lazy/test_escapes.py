@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import logging
 import pickle
 import threading
 import weakref
@@ -11,11 +12,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
+from autoaccum import _torch
 from autoaccum.facts import Restart
 from autoaccum.lazy import graph, operators
+from tests.distributed.processes import on_ranks
 from tests.lazy.support import Largest, assert_close, assert_same_step, lazily
 from tests.support import cpu_only, each_device, mlp, on_device, oom
 
@@ -133,7 +137,23 @@ def other_thread(model, x):
     return square(outputs) * found[0]
 
 
+def rows_set_by_a_mask(model, x):
+    outputs = model(x).clone()
+    outputs[outputs > 0.2] = 0.5
+    outputs[x[:, 0] > 0] = outputs[0] * 2
+    return square(outputs)
+
+
+def rows_picked_by_a_mask_that_is_cut_otherwise(model, x):
+    return square((model(x) @ model(x).T)[(x @ x.T).T > 0])
+
+
+def sparse_buffer(model, x):
+    return square(model.mixing @ model(x).T)
+
+
 LOSSES = [
+    *(rows_set_by_a_mask, rows_picked_by_a_mask_that_is_cut_otherwise),
     *(constant_changed_later, weight_changed_through_data, weight_set_from_the_batch),
     *(data_replaced, metadata_changed, written_by_out, taken_into_python, copied),
     *(sums_changed_in_place, gradient_hooks, own_backward, gradient_penalty),
@@ -188,6 +208,73 @@ class RawTanh(torch.autograd.Function):
 def test_a_kernel_that_takes_pointers_gets_real_memory():
     whole = assert_same_step(mlp(), lambda m, x: square(m[2](RawTanh.apply(m[0](x)))), rows())
     assert "`data_ptr`" in whole
+
+
+@cpu_only
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_model_may_have_a_sparse_buffer():
+    model, x = mlp(), rows()
+    plain = copy.deepcopy(model)
+    for own in (model, plain):
+        own.register_buffer("mixing", torch.eye(3).double().to_sparse_csr())
+    with lazily(12, model=model) as field:
+        sparse_buffer(model, field(x)).backward()
+    sparse_buffer(plain, x).backward()
+    assert_close(model[0].weight.grad, plain[0].weight.grad)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("drop", [F.dropout, lambda x: torch.native_dropout(x, 0.5, True)[0]])
+@pytest.mark.parametrize("small", [16, 10**6])
+def test_a_checkpoint_repeats_its_dropout_after_its_input_has_become_real(small, drop, reentrant):
+    weight = on_device(torch.ones(12, dtype=torch.float64)).requires_grad_()
+    with lazily(12, small=small) as field:
+        hidden = field(torch.ones(12, 12, dtype=torch.float64)) * weight
+        dropped = checkpoint(lambda x: drop(x).square(), hidden, use_reentrant=reentrant)
+        hidden.detach().tolist()
+        other = field(torch.ones(12, 12)).T.sin()  # The same shape, cut along the other dimension.
+        dropped.sum().backward()
+        del other
+    assert_close(weight.grad, 2 * dropped.detach().sum(0))
+
+
+def test_attention_without_dropout_draws_nothing():
+    x, generator = torch.randn(12, 2, 4, 8), _torch.default_generator(on_device(rows()).device)
+    before = generator.get_state()
+    with lazily(12) as field:
+        F.scaled_dot_product_attention(*[field(x)] * 3).sum().item()
+    assert torch.equal(generator.get_state(), before) and not field.whole
+
+
+@pytest.mark.parametrize("small", [16, 10**6])
+def test_a_tensor_that_is_made_like_another_has_its_strides(small):
+    """A kernel that takes pointers counts on that."""
+    with lazily(12, small=small) as field:
+        x = field(torch.ones(12, 3, 4)).transpose(1, 2)
+        assert torch.empty_like(x).stride() == x.stride()
+
+
+@cpu_only
+@on_ranks(2)
+def test_a_collective_writes_to_its_tensors_and_not_to_earlier_recipes(rank, size):
+    x = torch.arange(12.0)[:, None]
+    with lazily(12) as field:
+        shift, gathered = torch.ones(1), field(x).repeat(1, 8)
+        shifted = field(x) + shift
+        torch.distributed.all_reduce(shift)
+        torch.distributed.all_gather([gathered[0], gathered[1]], torch.full((8,), 5.0 + rank))
+    assert_close([shifted, gathered[:3, 0]], [x + 1, torch.tensor([5.0, 6.0, 2.0])])
+
+
+def test_a_failed_guess_at_shapes_is_not_logged(caplog):
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    log.addHandler(caplog.handler)
+    try:
+        with pytest.raises(RuntimeError), lazily(12) as field:
+            field(rows()) @ field(rows())
+    finally:
+        log.removeHandler(caplog.handler)
+    assert not caplog.records
 
 
 def test_spectral_norm_iterates_once():

@@ -54,6 +54,12 @@ def written_through_views(x):
     return x.relu_()
 
 
+def filled_by_a_mask(x):
+    x = x.clone()
+    x[labels(x, len(x), 4, classes=3) > 0] = 0.5
+    return x
+
+
 def scores(x):
     """Each sample against a table with as many rows, cut along the first of the two."""
     table = torch.arange(len(x) * 144, device=x.device).view(len(x), -1).to(x.dtype).sin()
@@ -105,6 +111,7 @@ FUNCTIONS = {
     "gather": lambda x: x.gather(1, labels(x, len(x), 2, 6, 6)),
     "columns": lambda x: x[:, labels(x, 3)] + x.index_select(1, labels(x, 3).flip(0)),
     "mask": lambda x: x[labels(x, len(x), 4, classes=3) > 0],
+    "filled by a mask": filled_by_a_mask,
     "triangle": lambda x: x.tril() + x.repeat(1, 2, 1, 1)[:, 3:7],
     "some rows": lambda x: x[2:6].tanh(),
     "row by row": by_row,
@@ -176,6 +183,24 @@ def test_batchnorm_loses_nothing_to_a_mean_far_from_zero(dtype):
         layer(field(x.to(dtype)))
     tolerance = 1e-3 if dtype is torch.float32 else 1e-7
     torch.testing.assert_close(layer.running_var.cpu().double(), x.var(0), rtol=tolerance, atol=0)
+
+
+def test_a_kernel_that_ran_whole_gets_its_statistics_back_without_gaps():
+    """Time comes first, so the samples are an inner dimension of what LayerNorm has saved."""
+    sequences = on_device(torch.randn(5, SAMPLES, 6, dtype=torch.float64))
+
+    def loss(model, x):
+        return (model(sequences).transpose(0, 1) * x).square().sum()
+
+    x = torch.randn(SAMPLES, 5, 6, dtype=torch.float64)
+    assert_same_step(on_device(Applied(nn.LayerNorm(6)).double()), loss, x, small=10**6)
+
+
+def test_a_class_token_may_be_repeated_for_each_sample():
+    def loss(model, x):
+        return (torch.ones(1, 6, device=x.device).repeat(len(x), 1) * model(x)).square().sum()
+
+    assert_same_step(on_device(Applied(nn.Tanh()).double()), loss, torch.randn(SAMPLES, 6).double())
 
 
 @pytest.mark.parametrize("sparse", [False, True])
