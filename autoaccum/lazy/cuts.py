@@ -111,10 +111,13 @@ def _along(call: Call, shapes: Shapes, letters: str, cut: Cut) -> Found | None:
     found: list[Any] = []
     specs = [*map(spec_of, call.tensors), *shapes.specs]
     for spec, own in zip(specs, [*shapes.letters, *shapes.signature.outputs], strict=False):
+        is_extra_result = len(found) > len(call.tensors)
         if own == UNUSED or spec is None or not spec.nbytes or letter not in own:
             found.append(UNUSED if own == UNUSED else None)
-            # An empty vector is a placeholder that any chunk can take. An empty matrix is not.
-            if spec and len(spec.shape) > 1 and letter in own[: len(spec.shape)]:
+            # An empty tensor that would have to be cut prevents the cut, unless it is only a
+            # placeholder: a vector, or an extra result, such as attention's under `no_grad`.
+            is_placeholder = is_extra_result or (spec and len(spec.shape) <= 1)
+            if spec and not is_placeholder and letter in own[: len(spec.shape)]:
                 return None
         elif spec.shape[dim := own.index(letter)] == cut.edges[-1]:
             found.append(Cut(dim, cut.edges))
