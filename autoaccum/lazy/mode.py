@@ -57,9 +57,11 @@ def lazy_rows(
     earlier = {id(p): p.grad for p in parameters if p.grad is not None and _is_plain(p.grad)}
     try:
         for leaf in parameters:
-            is_earlier = leaf.grad is earlier.get(id(leaf), ()) and leaf.device == store.device
-            if is_earlier and is_dense(spec := Spec.of(leaf.grad)._replace(offset=0)):
-                leaf.grad = Lazy(spec, Cell(store, spec, real=leaf.grad))
+            grad = earlier.get(id(leaf))
+            if grad is None or grad is not leaf.grad or leaf.device != store.device:
+                continue  # A tied weight comes twice.
+            if is_dense(spec := Spec.of(grad)._replace(offset=0)):
+                leaf.grad = Lazy(spec, Cell(store, spec, real=grad))
         with _RawAccess(store), rows:
             yield rows
         _finish(store, rows.leaves())
