@@ -98,6 +98,8 @@ class Accumulator:
         self.strategy = strategy = strategy_for(model)
         self._model = TrackedModel(strategy.unwrap(model), batchnorm_group, precision)
         group = self._model.batchnorm.group if self._model.batchnorm else 1
+        # The variables that these can reach are rolled back. An adapter adds its user's code.
+        self.roots = self._model.roots = {"self": loss}
         self.reader = BatchReader(split_batch, group, _config_of(model))
         self._objectives = [
             Objective(self._model, Staged(loss, trains), "whole", trains)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autoaccum import _torch
 from autoaccum.batch.layout import Rows
-from autoaccum.batch.merge import Outputs
+from autoaccum.batch.merge import DeviceOutputs, Outputs
 from autoaccum.batch.split import Batch, MicroBatch, count_rows, prefetched
 from autoaccum.batch.text import Padding
 from autoaccum.distributed.strategy import Strategy
@@ -59,6 +59,11 @@ class Plan(NamedTuple):
     runner: Any = None  # The `Runner` of `whole_batch/`, for cuts that have chunks.
     joined: Any = None  # What runs the loss on the samples of all ranks, or in two stages.
 
+    @property
+    def calls(self) -> int:
+        """How often this rank runs the loss in a pass."""
+        return sum(len(cut.rows) for cut in self.cuts)
+
 
 class Result(NamedTuple):
     """What an attempt has found, on all ranks together. Gradients and extra outputs lie apart."""
@@ -99,6 +104,7 @@ class Attempt:
         self._lazy: Any = None  # The context of the running micro-batch, if it has lazy rows.
         self.plan, self.facts, self.model, self.strategy = plan, facts, model, strategy
         self.start, self.outputs, self._before_each = start, outputs, before_each
+        self.collected: dict[str, Outputs] = {}  # What the micro-batches have appended to lists.
         self.cut: Cut | None = None  # The one that is running.
         self.left = 0  # The micro-batches that follow the one that is running.
         self.compilations = facts.compilations  # That trimmed widths have caused.
@@ -126,7 +132,7 @@ class Attempt:
     def micro_batches(self, duplicate: bool = False) -> Iterator[MicroBatch]:
         """Brings them to the device one at a time. Duplicates are safe from changes in place."""
         model, cuts = self.model, self.plan.cuts
-        self.left, model.in_loss = self.plan.idle, True
+        self.left, model.in_loss, self.collected = self.plan.idle, True, {}
         for cut in cuts:
             self.left += len(cut.rows)
         for cut in cuts:
@@ -155,9 +161,11 @@ class Attempt:
                 del data
                 yield micro_batch
                 self.end(micro_batch)
+                if self.facts.collected and self.plan.calls > 1:
+                    self._collect(micro_batch.samples)
                 self.compilations += bool(padding) and graphs != _torch.graphs_compiled()
-            if self.outputs:
-                self.outputs.end_batch(batch, cut.rows)
+            for outputs in filter(None, (self.outputs, *self.collected.values())):
+                outputs.end_batch(batch, cut.rows)
         if self.plan.idle:
             before = model.snapshot()
             for _ in range(self.plan.idle):
@@ -166,6 +174,22 @@ class Attempt:
                 micro_batch.real = False
                 yield micro_batch
             before.restore()
+
+    def _collect(self, samples: int) -> None:
+        """Takes a call's entries off the lists, so that the next finds them as the first did."""
+        for name, items, length in self.start.buffers.attributes.variables.lists(
+            self.facts.collected
+        ):
+            entries = self.collected.setdefault(name, DeviceOutputs(self.strategy.memory, False))
+            entries.add(tuple(items[length:]), samples)
+            del items[length:]
+
+    def append_collected(self) -> None:
+        """Gives each list the entries that one call on the whole batch would have."""
+        for name, items, _ in self.start.buffers.attributes.variables.lists(
+            frozenset(self.collected)
+        ):
+            items += self.collected[name].joined()
 
 
 class Backward:

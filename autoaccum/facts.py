@@ -34,6 +34,9 @@ class Facts(NamedTuple):
     # The mode.
     whole_batch: str | None = None  # Why the loss needs its whole batch, if it does.
     sums_first: bool = False  # Whether its slopes have turned out to depend on the totals.
+    stateful: str | None = (
+        None  # A variable that it has changed from its old value, in the last step.
+    )
     # What the checks have confirmed. A scheduled check confirms the forms and widths anew.
     forms: Mapping[Hashable, Form] = {}  # By the record's key.
     counts: Mapping[Hashable, Mapping[str, str]] = {}  # Of unreadable outputs, by outline.
@@ -42,6 +45,9 @@ class Facts(NamedTuple):
     # What rows are grouped by, for each kind of padding.
     overheads: Mapping[int, float] = {}  # Of a micro-batch, in tokens.
     widest: Mapping[int, list[int]] = {}  # The greatest widths that have run.
+    overwritten: frozenset[str] = frozenset()  # Variables that each call sets anew.
+    collected: frozenset[str] = frozenset()  # Lists to which each call appends its rows.
+    excused: frozenset[str] = frozenset()  # Variables whose change does no harm in this step.
     # What rules out a faster way.
     untrimmable: frozenset[int] = frozenset()  # Kinds of padding.
     compilations: int = 0  # That trimmed widths have caused.
@@ -118,6 +124,7 @@ class Unchecked(Lesson):
     answers: tuple[Any, ...] = ()
     is_hidden: bool = False  # Whether part of it was compiled, or a custom function.
     error: BaseException | None = None  # What it raised, if it did.
+    changed: frozenset[str] = frozenset()  # Variables. If there are any, they are what to check.
 
     def portable(self) -> "Unchecked":
         """With the micro-batch's data on the host, to be sent to other ranks."""

@@ -1,7 +1,7 @@
 """What a step tells the user: that it is split and at what cost, or why it cannot be."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from autoaccum.attempt import Cut, Mode, Plan
 from autoaccum.batch.split import Batch
@@ -25,6 +25,9 @@ CLOSED = {
 
 _NOTICEABLE = 1.0  # Seconds.
 _INEXACT = "This loss cannot be split exactly"
+_ONE_PASS = (
+    "To get one pass back, do that outside the loss, between backward and the optimizer's step"
+)
 _LAYOUT = (
     "This happened in a micro-batch. If the whole batch works, and not all of its fields have a "
     "row per sample, pass `split_batch=` to say how its samples are laid out."
@@ -38,12 +41,22 @@ class Messages:
         self._how_to_declare, self._where, self._is_quiet = how_to_declare, where, is_quiet
         self._said: set[Hashable] = set()
 
-    def announce(self, planner: Planner, plan: Plan, cut: Cut, facts: Facts, ran_out: bool) -> None:
+    def announce(
+        self,
+        planner: Planner,
+        plan: Plan,
+        cut: Cut,
+        facts: Facts,
+        ran_out: bool,
+        state: Callable[[], str | None],
+    ) -> None:
         """After the first split step, it speaks again only when steps take an extra pass."""
         topic = plan.mode, cut.chunks > 1
         if topic in self._said or self._is_quiet:
             return
         cost = _extra_pass(plan, cut, facts)
+        if cut.chunks > 1 and not facts.whole_batch and (reason := state()):
+            cost = f"{cost}. It has to for {reason}. {_ONE_PASS}"
         if cost or "split" not in self._said:
             logger.warning(
                 "A batch of %d%s runs as %d micro-batches, because %s. %s.",
@@ -72,6 +85,13 @@ class Messages:
         if doubt.only:
             cure = "Or return that value as `Loss(total, count)`, or among the extra outputs."
         return f"{_INEXACT}: {doubt.reason}. {closed}. {cure}"
+
+    def state_refusal(self, name: str, closed: str) -> str:
+        return (
+            f"{_INEXACT}: each call of it changes `{name}`, which has to happen once in a step. "
+            f"{closed}. Or change it outside the loss, or accept a change in each micro-batch "
+            'with `reduction="mean"`.'
+        )
 
     def too_large(self, doubt: Doubt, shortage: str, memory: Memory, has_batchnorm: bool) -> str:
         cure = "Use a smaller batch or more memory"

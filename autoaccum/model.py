@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from autoaccum import _torch
 from autoaccum._torch import NOTHING, Context, is_torchs_own, modules_of, parameters_in
+from autoaccum.batch.containers import tensors_in
 from autoaccum.batch.layout import Rows
 from autoaccum.batch.split import Batch, MicroBatch, count_rows
 from autoaccum.batch.text import Trim
@@ -45,6 +46,7 @@ class TrackedModel:
         self.in_loss = False  # A loader's transforms and the metrics are modules too.
         self.has_graphs = False  # Whether any batch has held some.
         self.batchnorm = batchnorm_group and GroupedBatchNorm(batchnorm_group, lambda: self.running)
+        self.roots: dict[str, Any] = {}  # From which the variables of the loss can be reached.
         self.splitter: Any = None  # While whole-batch mode runs module calls in micro-batches.
         # Surrounds each call of the loss and its backward pass, where one sample is too large.
         self.saving: Callable[[], Context] = contextlib.nullcontext
@@ -108,14 +110,33 @@ class TrackedModel:
         )
 
     def snapshot(self, modules: list[nn.Module] | None = None) -> Snapshot:
-        """Of `modules`, or else of all, including those that the loss has yet to call."""
-        snapshot = Snapshot(modules or self.modules(), self.devices, self.buffer_changes)
+        """Of `modules`, or else of all that the loss can reach or has yet to call."""
+        roots = None if modules else self.roots
+        snapshot = Snapshot(modules or self.modules(), self.devices, self.buffer_changes, roots)
         if not modules:
             self._snapshots = [
                 *filter(weakref.ref.__call__, self._snapshots),
                 weakref.ref(snapshot),
             ]
         return snapshot
+
+    def before_write(self, target: Any) -> None:
+        """The loss is about to change this tensor, or each of this list, in place."""
+        with _torch.without_modes():
+            for tensor in tensors_in(target):
+                if tensor.grad_fn is None and type(tensor) in (Tensor, nn.Parameter):
+                    for snapshot in filter(None, (ref() for ref in self._snapshots)):
+                        snapshot.buffers.before_write(_torch.storage_id(tensor))
+
+    def gradient_hook(self, modules: list[nn.Module] | None = None) -> str | None:
+        """Names a hook that would see each micro-batch's gradient, and not the batch's."""
+        for module in modules or self.modules():
+            if module._backward_hooks or module._backward_pre_hooks:
+                return f"the backward hook of {type(module).__name__}"
+            for name, parameter in module._parameters.items():
+                if parameter is not None and parameter._backward_hooks:
+                    return f"the gradient hook on `{type(module).__name__}.{name}`"
+        return None
 
     def autocast(self) -> Context:
         if self.autocast_dtype is None:

@@ -16,7 +16,9 @@ from autoaccum.batch.text import Padding, has_mask
 from autoaccum.distributed.strategy import Failure, Strategy
 from autoaccum.facts import Doubt, Facts, Learned, Lesson, Restart, Unchecked
 from autoaccum.layers.checkpointing import CannotSave
+from autoaccum.loss.accumulation import StateCheck
 from autoaccum.loss.check import Check
+from autoaccum.loss.means import AnnouncedWrites
 from autoaccum.loss.objective import Objective
 from autoaccum.memory.grouping import group_by_length
 from autoaccum.memory.oom import recognise
@@ -181,6 +183,8 @@ class Step:
         model, backward = self._model, self._backward
         model.buffer_changes.count_batch()
         self._start = model.snapshot()
+        if self.facts.excused:
+            self.facts = self.facts._replace(excused=frozenset())
         self._before_step = self._before_step or self._start
         self._planner.gauge.start()
         self._is_first_attempt = True
@@ -204,7 +208,7 @@ class Step:
         facts, is_declared = self.facts, self._objective and self._objective.reduction
         if self._has_batchnorm() or facts.forbids_joining or is_declared:
             return given
-        needs_whole = bool(facts.whole_batch) or self._is_declared_whole()
+        needs_whole = bool(facts.whole_batch or self._state()) or self._is_declared_whole()
         needs_whole &= not self._strategy.is_sharded
         if not (needs_whole or self._planner.may_retry):  # A fixed split applies to each batch.
             return given
@@ -228,11 +232,9 @@ class Step:
         cuts = []
         for batch, split in zip(search.batches, splits, strict=True):
             cut = self._cut(work, search, batch, split)
-            cuts.append(
-                cut := self._uncut(cut)
-                if len(cut.rows) > 1 and self._model.needs_whole_batch()
-                else cut
-            )
+            if len(cut.rows) > 1 and (self._model.needs_whole_batch() or self._runs_once(search)):
+                cut = self._uncut(cut)
+            cuts.append(cut)
             saving, parts = max(saving, split.saving), parts + len(cut.rows)
         idle = strategy.vote(parts)[0] - parts if strategy.is_sharded else 0
         is_one = parts == 1 and strategy.size == 1 and not self._is_stream
@@ -243,11 +245,34 @@ class Step:
             return plan
         if self._objective is None:
             return plan
+        if self.facts.stateful and (closed := self._why_state_is_closed(plan)):
+            self._refuse(self._task.messages.state_refusal(self.facts.stateful, closed))
         if not self._is_split_step:
             self._is_split_step = True
             if is_check_due(self._task.split_steps + 1):
                 self._forget_checks()
         return self._with_mode(plan, is_one)
+
+    def _state(self) -> str | None:
+        """What has to see one call of the loss in a step, and one backward pass."""
+        if self._objective is None or self._objective.reduction:  # That accepts side effects.
+            return None
+        if self.facts.stateful:
+            return f"`{self.facts.stateful}`, which each call changes"
+        return self._model.gradient_hook() if self._backward else None
+
+    def _runs_once(self, search: Search) -> bool:
+        """Where that cannot be had, state is refused, and a hook is left to the checks."""
+        is_closed = self._strategy.is_sharded or len(search.batches) > 1
+        return not (is_closed or (self._is_stream and self._backward)) and bool(self._state())
+
+    def _why_state_is_closed(self, plan: Plan) -> str | None:
+        """State is each rank's own, so unlike `_why_closed` this asks no other."""
+        if self._is_stream and self._backward:
+            return CLOSED["stream"]
+        if self._strategy.is_sharded:
+            return CLOSED["FSDP2"] if plan.calls > 1 else None
+        return CLOSED["batches"] if len(plan.cuts) > 1 else None
 
     def _uncut(self, cut: Cut) -> Cut:
         """The batch as one micro-batch, whose large tensors come in chunks instead."""
@@ -259,6 +284,7 @@ class Step:
         if batch.borrowed:
             return Cut(batch, split, ())
         may_trim = planner.trims and work.outputs_of and not self.facts.whole_batch
+        may_trim = may_trim and not (self.facts.stateful or self.facts.collected)
         has_names = not batch.is_flat or type(batch.data) is dict  # A mask is known by its name.
         if may_trim and has_names and (cut := self._grouped(search, batch, split)):
             return cut
@@ -376,7 +402,9 @@ class Step:
 
     def _forget_checks(self) -> None:
         """Memory may have been short for a while, too, so whole-batch mode gets another try."""
-        self.facts = self.facts._replace(forms={}, counts={}, trimmed_widths={}, too_large=math.inf)
+        self.facts = self.facts._replace(
+            forms={}, counts={}, trimmed_widths={}, overwritten=frozenset(), too_large=math.inf
+        )
         if not self._planner.may_retry:
             self.facts = self.facts._replace(keep_share=1.0, cuts_all_calls=False)
         self._task.runner.specs.forget()
@@ -411,7 +439,7 @@ class Step:
         self._model.running = 0
         self._outputs.trials.update(facts.output_shapes)
         try:
-            with search.saved(plan.saving), attempt:
+            with search.saved(plan.saving), self._watching_writes(plan), attempt:
                 if self._is_split_step and (lesson := self._check(work, plan)):
                     return lesson
                 if self._backward:
@@ -437,13 +465,48 @@ class Step:
         if is_split and self._model.needs_whole_batch():
             self._start.restore()  # This undoes a `train()`, but keeps a module that is new.
             return Learned(is_shared=False) if self._model.needs_whole_batch() else _TRAINS_NORM
-        return result if isinstance(result, Lesson) else self._end_attempt(plan, result)
+        if isinstance(result, Lesson):
+            return result
+        return self._review_state(attempt) or self._end_attempt(plan, result)
+
+    def _watching_writes(self, plan: Plan) -> _torch.Context:
+        is_worth_it = plan.mode is not Mode.UNSPLIT and self._start.buffers.has_unsaved_state
+        return AnnouncedWrites() if is_worth_it else _torch.NOTHING
+
+    def _review_state(self, attempt: Attempt) -> Lesson | None:
+        """Asks whether what the loss has changed is as one call of it would have left it."""
+        objective, facts, plan = self._objective, self.facts, attempt.plan
+        is_repeated = plan.calls > 1 or (self._is_stream and self._backward)
+        if objective is None or not plan.cuts or not (is_repeated or facts.stateful):
+            return None
+        changes = {} if objective.reduction else self._start.changes()
+        names = {
+            name
+            for name, change in changes.items()
+            if change.is_in_place or name not in facts.overwritten
+        }
+        names -= facts.excused
+        if not is_repeated:
+            if facts.stateful not in names:  # As after a layer has initialised itself.
+                self.facts = facts._replace(stateful=None)
+            return None
+        written = [name for name in sorted(names) if changes[name].is_in_place]
+        names -= {name for name in facts.collected & names if changes[name].is_appended}
+        if written and not self._why_state_is_closed(plan):
+            return Learned({"stateful": written[0]}, is_shared=False)
+        if names:
+            return Unchecked(plan.cuts[0].batch, plan.cuts[0].rows[0], changed=frozenset(names))
+        attempt.append_collected()
+        return None
 
     def _check(self, work: Pass, plan: Plan) -> Lesson | None:
         """Runs the check that is wanted, if any is. That is an attempt by itself."""
         objective, facts, request = self._objective, self.facts, self._request
         assert objective is not None
         check = partial(Check, objective, facts, self._reader, self._strategy.lockstep, self._start)
+        if request and request.changed:
+            self._request, is_closed = None, bool(self._why_state_is_closed(plan))
+            return StateCheck(*check.args).state(request, is_last_resort=is_closed)
         if request:
             self._request = None
             padding = next((cut.padding for cut in plan.cuts if cut.batch is request.batch), None)
@@ -485,8 +548,7 @@ class Step:
         if plan.cuts and self.facts.changes_batch not in (True, was_changed):
             self.facts = self.facts._replace(changes_batch=was_changed)
         self._start.buffers.review()
-        if self._model.buffer_changes.lost:
-            self._model.buffer_changes.warn_of_losses()
+        self._model.buffer_changes.require_no_losses()
         if self._backward:
             self._backward.end_attempt()
             if not self._is_stream:
@@ -613,7 +675,9 @@ class Step:
             if not (batch.refusal or batch.borrowed):
                 planner.learned.note(batch, cut.split, failed[-1] if failed else None)
             if cut.parts > 1 and self._backward:
-                self._task.messages.announce(planner, plan, cut, self.facts, bool(failed))
+                self._task.messages.announce(
+                    planner, plan, cut, self.facts, bool(failed), self._state
+                )
         if plan.mode is Mode.WHOLE_BATCH:
             self._task.messages.announce_whole_batch(self.facts)
 

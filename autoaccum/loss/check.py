@@ -70,7 +70,7 @@ class _Part(NamedTuple):
     trim: Trim | None = None
 
 
-class _Raised(Exception):
+class Raised(Exception):
     """The loss has raised an error of its own."""
 
 
@@ -130,7 +130,7 @@ class Check:
         try:
             with _torch.uncompiled():
                 return self._judge(request, is_last_resort, finds_counts)
-        except _Raised as raised:
+        except Raised as raised:
             reason = f"it raises {raised} on some numbers of samples"
         if is_last_resort:  # If the real micro-batch raises too, that error is the one to show.
             with self._objective.forward_only(self._facts.differentiates):
@@ -273,7 +273,7 @@ class Check:
         pretender = Pretender(runs[-1].recorder, told)
         try:
             run = self._try(partial(self._record, _Part(honest.batch, honest.rows), (), pretender))
-        except _Raised:  # It may have passed the number to something else than torch.
+        except Raised:  # It may have passed the number to something else than torch.
             return not pretender.has_strayed
         self._pretended = run and (run, many / few)
         return not run or run.read({}, self._without).key == runs[-1].read({}, self._without).key
@@ -290,7 +290,7 @@ class Check:
 
     def _ask(self, run: Recording, answers: list[Any]) -> Recording | None:
         """The same call with other answers to its escapes, unless they make it raise."""
-        with contextlib.suppress(_Raised):
+        with contextlib.suppress(Raised):
             part = _Part(run.micro_batch.batch, run.micro_batch.rows)
             return self._try(partial(self._record, part, answers))
         return None
@@ -436,7 +436,7 @@ class Check:
                 is_ours = type(error).__module__.startswith("autoaccum.")
                 if is_ours or recognise(error) or self._objective.needs_graph(error, self._facts):
                     raise
-                raise _Raised(type(error).__name__) from None
+                raise Raised(type(error).__name__) from None
 
         try:
             result = self._strategy.attempt(guarded)
@@ -495,7 +495,7 @@ class _Observer:
         try:
             # In a tuple, since None means that it ran out of memory.
             result = self._check._try(lambda: (run(),))
-        except _Raised as raised:
+        except Raised as raised:
             self.error = str(raised)
             return None
         self.ran_out |= result is None
@@ -509,6 +509,8 @@ class _Observer:
         rng = RNGState(self._model.devices)
         for part in parts:
             rng.restore()  # A number that is drawn once a call is then the same in all.
+            if part is not parts[0]:  # Or state would pass for coupling. It has a check of its own.
+                check._start.buffers.restore()
             micro_batch = self._model.copy_of(*part)
             call = partial(objective.record, micro_batch, check._answers, deep=True)
             is_forward_only = not objective.trains

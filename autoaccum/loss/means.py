@@ -1,6 +1,7 @@
 """Knows which torch calls add up or average, and makes a mean of nothing 0 instead of NaN."""
 
 import enum
+import re
 import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -44,6 +45,9 @@ _NAMES = {
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _VIEW_ATTRIBUTES = {"T", "mT", "H", "mH", "data", "real", "imag"}
+_WRITES = re.compile(r"__(i(add|sub|mul|\w*div|mod|pow|and|or|xor|[lr]shift)|setitem)__|(?!__)\w+_")
+_SET_DATA = "set_data"
+_LEAVE_VALUES = ("requires_grad_", "detach_", "share_memory_")
 _BY_LABEL = ("cross_entropy", "nll_loss")
 
 
@@ -60,9 +64,9 @@ class _Functions(dict[Any, Function]):
         if name == "__get__":  # An attribute, such as `x.shape`.
             name = getattr(func.__self__, "__name__", name)
             default = Kind.OTHER if name in _VIEW_ATTRIBUTES else Kind.QUERY
-        is_operator = name.startswith("__")
-        writes = name.startswith(("__i", "__setitem")) if is_operator else name.endswith("_")
-        self[func] = Function(name, _KINDS.get(name, default), writes and name != "__invert__")
+        if name == "__set__" and func.__self__.__name__ == "data":
+            name = _SET_DATA
+        self[func] = Function(name, _KINDS.get(name, default), bool(_WRITES.fullmatch(name)))
         return self[func]
 
 
@@ -82,7 +86,9 @@ def guarded_call(
 ) -> tuple[Any, Reduced | None]:
     """Makes a torch call, in which 0/0 is 0. Of a sum or a mean, it also tells what was added up,
     for a caller that `counts`."""
-    name, kind, _ = FUNCTIONS[func]
+    name, kind, writes = FUNCTIONS[func]
+    if writes or kwargs or name == _SET_DATA:
+        _announce_write(func, args, kwargs)
     if kind is Kind.DIVISION and len(args) == 2:
         return func(args[0], _nonzero_divisor(*args), **kwargs), None
     if not (args and isinstance(args[0], Tensor)):
@@ -96,6 +102,25 @@ def guarded_call(
     if kind is Kind.MEAN and not elements:
         result.detach().zero_()
     return result, Reduced(elements, float(elements) if kind is Kind.MEAN else None)
+
+
+def _announce_write(func: Any, args: Any, kwargs: Any) -> None:
+    """Lets the step save a teacher's weights or a queue before the loss changes them."""
+    name, _, writes = FUNCTIONS[func]
+    target = kwargs.get("out")
+    if (writes and name not in _LEAVE_VALUES) or name == _SET_DATA:
+        target = args[0] if args else kwargs.get("tensor")  # As `nn.init` passes it.
+    if target is not None and (model := _torch.thread.model):
+        model.before_write(target)
+
+
+class AnnouncedWrites(TorchFunctionMode):
+    """Does that inside the modules too, where `EmptyMeans` is lifted."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_compiling():
+            _announce_write(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
 
 
 def _nonzero_divisor(total: Any, count: Any) -> Any:
@@ -230,6 +255,7 @@ class EmptyMeans(TorchFunctionMode):
 
 
 _torch.hide_from_compiler(OpaqueModules.learn)
+_torch.hide_from_compiler(AnnouncedWrites.__torch_function__)
 _torch.hide_from_compiler(_torch.compiled_part)
 _torch.hide_from_compiler(EmptyMeans.__torch_function__)
 _torch.hide_from_compiler(EmptyMeans.call_module, with_callees=False)

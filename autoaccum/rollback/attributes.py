@@ -1,28 +1,31 @@
-"""Saves and restores what the attributes of modules are bound to."""
+"""Saves and restores what the attributes of modules, and the variables of a loss, are bound to."""
 
 import contextlib
 import operator
 import weakref
-from collections import deque
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from autoaccum._torch import is_torchs_own
-from autoaccum.batch.containers import map_tensors
+from autoaccum._torch import is_torchs_own, modules_of
+from autoaccum.rollback.variables import (
+    CONSTANTS,
+    Change,
+    SavedVariables,
+    changed_items,
+    with_stand_ins,
+)
 
 _STANDARD = set(vars(nn.Module()))
-_CONTAINERS = {tuple, list, dict, deque}
 # Most modules are of these kinds. They keep no state, and a step saves time by passing over them.
 _STATELESS = {
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.GroupNorm, nn.Identity),
     *(nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
 }
-_LONGEST = 64  # A longer container is a table or a log, and too slow to read at every step.
+_NO_STATE = {"forward", "training"}  # The step wraps the one, and a loss may set the other.
 _AS_IT_IS: Any = object()  # In place of a saved value.
 
 
@@ -31,34 +34,77 @@ def is_sharded(module: nn.Module) -> bool:
     return "_is_fsdp_managed_module" in vars(module)
 
 
-def _tensors_of(value: Any) -> Iterator[Tensor]:
-    if type(value) is Tensor:
-        yield value
-    elif type(value) in _CONTAINERS and len(value) <= _LONGEST:
-        for item in value.values() if type(value) is dict else value:
-            yield from _tensors_of(item)
+def keeps_own_books(module: nn.Module) -> bool:
+    """Whether what it changes ends right however the batch is cut. torch's layers only cache their
+    weights, running statistics get the whole batch, and a torchmetrics object adds its rows up."""
+    return is_torchs_own(module) or "_reductions" in vars(module)
 
 
 class SavedAttributes:
-    """It holds the modules weakly, so that one built for a single call can die."""
+    """Of `modules`, and of what `roots` can reach. Modules that those reach are added to the list.
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self.tensors: list[tuple[weakref.ref[nn.Module], str, Tensor]] = []  # In plain attributes.
+    It holds the modules weakly, so that one built for a single call can die.
+    """
+
+    def __init__(self, modules: list[nn.Module], roots: Mapping[str, Any] | None = None) -> None:
+        self.variables = variables = SavedVariables()
+        self._books = SavedVariables()  # Restored like the others, but no reason for a mode.
         self._first_new_hook = RemovableHandle.next_id
-        self._containers: list[tuple[Any, Any]] = []
         self._saved: list[tuple[weakref.ref[nn.Module], Any, Any, Any, int]] = []
+        known = set(map(id, modules)) if roots else set()
+        variables.add((roots or {}).items(), are_own=True)
+        for m in modules:
+            if type(m) not in _STATELESS or m._buffers or m is modules[0]:
+                own = m.__dict__.copy()
+                self._saved.append(
+                    (weakref.ref(m), own, {**m._buffers}, {**m._parameters}, len(m._modules))
+                )
+                if not is_torchs_own(m):
+                    label, names = type(m).__name__, own.keys() - _STANDARD
+                    named = [
+                        (f"{label}.{n}", own[n]) for n in names if type(own[n]) not in CONSTANTS
+                    ]
+                    saved = self._books if "_reductions" in own else variables
+                    saved.add(
+                        sorted(named, key=operator.itemgetter(0)) + [(label, type(m))] * bool(roots)
+                    )
+            while roots and variables.modules:
+                found = variables.modules.pop()
+                new = (
+                    []
+                    if id(found) in known
+                    else [n for n in modules_of(found) if id(n) not in known]
+                )
+                known.update(map(id, new))
+                modules += new
         self._refs = list(map(weakref.ref, modules))
-        for ref, m in zip(self._refs, modules, strict=True):
-            if type(m) in _STATELESS and not m._buffers and m is not modules[0]:
+        variables.modules.clear()
+        self._books.modules.clear()
+
+    @property
+    def tensors(self) -> list[tuple[str, Tensor, bool]]:
+        """Those in plain attributes and variables, each with whether a change to it is state."""
+        both = (self.variables, True), (self._books, False)
+        return [(name, tensor, counts) for saved, counts in both for name, tensor in saved.tensors]
+
+    def changes(self) -> dict[str, Change]:
+        changes = self.variables.changes()
+        for ref, *dictionaries, children in self._saved:
+            module: Any = ref()
+            if module is None or (is_torchs_own(module) and not module._buffers):
                 continue
-            own = m.__dict__.copy()
-            self._saved.append((ref, own, {**m._buffers}, {**m._parameters}, len(m._modules)))
-            for name in () if is_torchs_own(m) else own.keys() - _STANDARD:
-                kind = type(value := own[name])
-                if kind is Tensor or (kind in _CONTAINERS and len(value) <= _LONGEST):
-                    self.tensors += [(ref, name, tensor) for tensor in _tensors_of(value)]
-                    if kind is not Tensor and kind is not tuple:
-                        self._containers.append((value, value.copy()))
+            live = [module.__dict__, module._buffers, module._parameters]
+            for saved, now in zip(dictionaries, live[: 3 - is_sharded(module)], strict=False):
+                if (
+                    _is_same(now, saved)
+                    or keeps_own_books(module)
+                    or len(module._modules) != children
+                ):
+                    continue
+                for name, change in changed_items(saved, now):
+                    if change.before is not _AS_IT_IS and name not in _NO_STATE:
+                        changes[f"{type(module).__name__}.{name}"] = change
+        return changes
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -91,15 +137,13 @@ class SavedAttributes:
                 kept = {k: v for k, v in now.items() if k == "forward" or isinstance(v, staying)}
                 earlier = {k: v for k, v in attributes.items() if k != "forward"}
                 _put_back(now, earlier | kept, stand_ins)
-        for container, saved in self._containers:
-            # One without tensors is a log or a registry rather than a state.
-            if any(True for value in (saved, container) for _ in _tensors_of(value)):
-                _put_back(container, saved, stand_ins)
+        self.variables.restore(stand_ins)
+        self._books.restore(stand_ins)
 
     @contextlib.contextmanager
     def revisited(self, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
         now = SavedAttributes(self.modules)
-        now._containers += [(container, container.copy()) for container, _ in self._containers]
+        now.variables, now._books = self.variables.again(), self._books.again()
         try:
             self.restore(stand_ins)
             yield
@@ -118,18 +162,11 @@ def _is_same(now: Any, saved: dict[Any, Any]) -> bool:
     return len(now) == len(saved) and all(map(operator.is_, now.values(), saved.values()))
 
 
-def _placed(stand_ins: Mapping[int, Tensor] | None, value: Any) -> Any:
-    if stand_ins and type(value) is tuple and any(id(t) in stand_ins for t in _tensors_of(value)):
-        return map_tensors(partial(_placed, stand_ins), value)
-    return stand_ins.get(id(value), value) if stand_ins else value
-
-
-def _put_back(container: Any, saved: Any, stand_ins: Mapping[int, Tensor] | None) -> None:
-    placed = partial(_placed, stand_ins)  # A recursive closure would keep them in a cycle.
-    if isinstance(container, list | deque):
-        container.clear()
-        container.extend(map(placed, saved))
-    elif isinstance(container, dict) and (stand_ins or not _is_same(container, saved)):
-        for key in container.keys() - saved.keys():  # Never empty: other threads may be reading.
-            del container[key]
-        container.update({k: placed(v) for k, v in saved.items() if v is not _AS_IT_IS})
+def _put_back(now: dict[str, Any], saved: Any, stand_ins: Mapping[int, Tensor] | None) -> None:
+    if stand_ins or not _is_same(now, saved):
+        for key in now.keys() - saved.keys():  # Never empty: other threads may be reading.
+            del now[key]
+        kept = {key: value for key, value in saved.items() if value is not _AS_IT_IS}
+        now.update(
+            {k: with_stand_ins(stand_ins, v) for k, v in kept.items()} if stand_ins else kept
+        )

@@ -4,26 +4,28 @@ Small buffers and running statistics are always copied. A large buffer may be a 
 it is copied only once it has been seen to change: by its version, or, since a write through `.data`
 leaves that alone, by a comparison with a copy on the host, made now and then. Tensors in plain
 attributes count as large buffers. So do frozen parameters, but since a backbone has hundreds, they
-are passed over between comparisons.
+are passed over between comparisons. A write that a function mode sees coming is always undone, also
+to a weight that is trained.
 """
 
 import contextlib
-import warnings
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 
-from autoaccum._torch import is_torchs_own, replays_cuda_graphs
+from autoaccum._torch import is_torchs_own, replays_cuda_graphs, storage_id
 from autoaccum.batch.containers import on_host
 from autoaccum.memory.devices import available_ram
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import bytes_of, uncounted
 from autoaccum.rollback.attributes import SavedAttributes, is_sharded
-from autoaccum.types import SplitWarning
+from autoaccum.rollback.variables import Change, is_users
 
 _SMALL = 4096  # Elements.
 _SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a comparison. Every rank takes its own.
@@ -61,16 +63,13 @@ class Changes:
             for keys in (self.changing, self.compared, self.assumed):
                 keys -= {key for key in keys if key[0]() is None}
 
-    def warn_of_losses(self) -> None:
-        lost, self.lost = dict.fromkeys(self.lost), []
-        for module, name, _ in lost:
-            warnings.warn(
-                f"The buffer `{name}` of {type(module()).__name__} had been constant, so it was "
-                "not saved, and a pass that was run again may have changed it twice. From now on "
-                "it is rolled back. To have that from the start, assign a new tensor to it instead "
-                "of writing in place.",
-                SplitWarning,
-                stacklevel=2,
+    def require_no_losses(self) -> None:
+        if self.lost:
+            (module, name, _), self.lost = self.lost[0], []
+            raise RuntimeError(
+                f"`{name}` of {type(module()).__name__} had been constant, so it was not saved, "
+                "and a pass that has to be run again has changed it in place. Assign a new tensor "
+                "to it instead, or write to it outside the module's `forward`."
             )
 
 
@@ -102,8 +101,7 @@ class _Uncopied:
             return True
         if self.copy is None:
             return False
-        with uncounted():
-            return not torch.equal(_as_bytes(self.original), _as_bytes(self.copy))
+        return not _is_equal(self.original, self.copy)
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
@@ -111,10 +109,26 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.cpu().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 
+def _is_equal(tensor: Tensor, copy: Tensor) -> bool:
+    with uncounted():
+        return torch.equal(_as_bytes(tensor.detach()), _as_bytes(copy))
+
+
+class _Watched(NamedTuple):
+    key: _Key
+    tensor: Tensor
+    version: int
+
+
 class SavedBuffers:
-    def __init__(self, modules: list[nn.Module], changes: Changes) -> None:
-        self._changes = changes
-        self.attributes = SavedAttributes(modules)
+    def __init__(
+        self, modules: list[nn.Module], changes: Changes, roots: Mapping[str, Any] | None = None
+    ) -> None:
+        self._changes, modules = changes, list(modules)
+        self.attributes = SavedAttributes(modules, roots)
+        self._watched: list[_Watched] = []  # Those whose changes are state.
+        self._owners: dict[int, list[tuple[_Key, Tensor]]] | None = None  # By storage.
+        self._written: dict[int, tuple[_Key, Tensor]] = {}
         self._copied: list[Tensor] = []
         self._uncopied: list[_Uncopied] = []
         self._copies: list[Tensor] = []
@@ -130,18 +144,70 @@ class SavedBuffers:
                     self._copied.append(buffer)
                 else:
                     self._add(_key(module, name), buffer)
-        for ref, name, tensor in self.attributes.tensors:
+                if not isinstance(module, _NormBase) and name not in vectors_of(module):
+                    self._watch(_key(module, name), buffer)
+        for name, tensor, is_state in self.attributes.tensors:
             if _may_be_state(tensor):
-                self._add((ref, name, self._root[2]), tensor)
+                key = self._root[0], name, self._root[2]
+                self._copied.append(tensor) if tensor.numel() <= _SMALL else self._add(key, tensor)
+                if is_state:
+                    self._watch(key, tensor)
         if self._has_frozen or changes.changing:
             holders = {key[0] for key in changes.changing}
             due = [m for m in modules if self._has_frozen or weakref.ref(m) in holders]
-            for key, tensor in _frozen(due):
-                self._add(key, tensor)
+            for key, tensor in _parameters(due):
+                if key in changes.changing or (self._has_frozen and _may_be_state(tensor)):
+                    self._add(key, tensor)
+                    self._watch(key, tensor)
         if self._uncopied:
             self._copy_to_host([b for b in self._uncopied if b.key not in changes.compared])
         if copied := self._copied:
             self._copies = outlasting_oom(lambda: _copies(copied), lambda: on_host(copied))
+
+    def before_write(self, storage: int) -> None:
+        """Saves what lies in that storage, if it has not been yet."""
+        if self._owners is None:
+            self._owners = {}
+            pairs = [*_parameters(self.attributes.modules), *(own[:2] for own in self._watched)]
+            for key, tensor in pairs:
+                self._owners.setdefault(storage_id(tensor), []).append((key, tensor))
+        for key, tensor in self._owners.get(storage, ()):
+            if id(tensor) in self._written:
+                continue
+            self._written[id(tensor)] = key, tensor
+            self._changes.changing.add(key)
+            if not any(tensor is own for own in self._copied):
+                large = next((own for own in self._uncopied if own.buffer is tensor), None)
+                if large is None:
+                    self._uncopied.append(large := _Uncopied(key, tensor))
+                if large.copy is None and not large.has_changed():
+                    large.copy = on_host(tensor)
+        for later in self._included():
+            later.before_write(storage)
+
+    @property
+    def has_unsaved_state(self) -> bool:
+        """Whether a module of the user's has a large buffer that only `before_write` can save."""
+        return any(type(own.buffer) is Tensor and is_users(own.key[0]()) for own in self._uncopied)
+
+    def changes(self) -> dict[str, Change]:
+        """The variables that have changed since they were saved or restored, by their names."""
+        written = list(self._written.values())
+        written += [own[:2] for own in self._watched if own.tensor._version != own.version]
+        if not written:  # A write through `.data`, inside a module, shows only in the values.
+            known = {
+                id(own.tensor): own for own in self._watched if own.key in self._changes.changing
+            }
+            saved = ((t, copy) for t, copy in self._saved() if id(t) in known)
+            written = [known[id(t)][:2] for t, copy in saved if not _is_equal(t, copy)]
+        changes = self.attributes.changes()
+        for (ref, name, _), tensor in written:
+            is_variable = ref is self._root[0] and not hasattr(ref(), name)
+            label = name if is_variable else f"{type(ref()).__name__}.{name}"
+            changes[label] = Change(None, tensor, is_in_place=True)
+        for later in self._included():
+            changes |= later.changes()
+        return changes
 
     def include(self, modules: list[nn.Module], saved: "SavedBuffers") -> None:
         """Adds modules that were met later, for as long as any of them lives."""
@@ -163,9 +229,13 @@ class SavedBuffers:
         self._has_frozen, held = True, {id(large.buffer) for large in self._uncopied}
         held.update(map(id, self._copied))
         added = [
-            _Uncopied(key, p) for key, p in _frozen(self.attributes.modules) if id(p) not in held
+            _Uncopied(key, p)
+            for key, p in _parameters(self.attributes.modules)
+            if id(p) not in held and _may_be_state(p)
         ]
         self._uncopied += added
+        for large in added:
+            self._watch(large.key, large.buffer)
         if self.was_restored:
             self._changes.assumed.update(large.key for large in added)
         self._copy_to_host(added)
@@ -199,6 +269,8 @@ class SavedBuffers:
                 buffer.data = copy.to(buffer.device, copy=True)
             elif _is_writable(buffer):
                 buffer.data.copy_(copy)  # Through `.data`, to keep other graphs valid.
+        self._written = {}
+        self._watched = [own._replace(version=own.tensor._version) for own in self._watched]
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
@@ -218,6 +290,10 @@ class SavedBuffers:
             self._copied.append(tensor)
         elif _is_writable(tensor):
             self._uncopied.append(_Uncopied(key, tensor))
+
+    def _watch(self, key: _Key, tensor: Tensor) -> None:
+        if not tensor.is_inference():
+            self._watched.append(_Watched(key, tensor, tensor._version))
 
     def _find_changes(self) -> None:
         for large in self._uncopied:
@@ -275,10 +351,10 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
     return [copies[id(tensor)] for tensor in tensors]
 
 
-def _frozen(modules: list[nn.Module]) -> Iterator[tuple[_Key, Tensor]]:
+def _parameters(modules: list[nn.Module]) -> Iterator[tuple[_Key, Tensor]]:
     for module in modules:
         for name, tensor in () if is_sharded(module) else module._parameters.items():
-            if type(tensor) is nn.Parameter and _may_be_state(tensor) and _is_writable(tensor):
+            if type(tensor) is nn.Parameter and _is_writable(tensor):
                 yield _key(module, name), tensor
 
 
@@ -287,6 +363,14 @@ def _may_be_state(tensor: Tensor) -> bool:
     if tensor.requires_grad or tensor.is_nested or not torch._C._has_storage(tensor):
         return False
     return type(tensor) is nn.Parameter or not replays_cuda_graphs(tensor.device)
+
+
+def vectors_of(module: nn.Module) -> list[str]:
+    """The buffers of spectral norm's power iteration, which a split step puts right by itself."""
+    if isinstance(module, _SpectralNorm):
+        return ["_u", "_v"]
+    hooks = (hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm))
+    return [f"{hook.name}_{side}" for hook in hooks for side in "uv"]
 
 
 def _is_writable(buffer: Tensor) -> bool:

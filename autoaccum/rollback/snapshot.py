@@ -1,24 +1,31 @@
 """All that a rollback restores."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.parametrizations import _SpectralNorm
-from torch.nn.utils.spectral_norm import SpectralNorm
 
-from autoaccum.rollback.buffers import Changes, SavedBuffers
+from autoaccum.rollback.buffers import Changes, SavedBuffers, vectors_of
 from autoaccum.rollback.rng import RNGState
+from autoaccum.rollback.variables import Change
 
 
 class Snapshot:
     def __init__(
-        self, modules: list[nn.Module], devices: Sequence[torch.device], changes: Changes
+        self,
+        modules: list[nn.Module],
+        devices: Sequence[torch.device],
+        changes: Changes,
+        roots: Mapping[str, Any] | None = None,
     ) -> None:
         self.devices = devices
         self.rng = RNGState(devices)
-        self.buffers = SavedBuffers(modules, changes)
+        self.buffers = SavedBuffers(modules, changes, roots)
+
+    def changes(self) -> dict[str, Change]:
+        return self.buffers.changes()
 
     def restore(self) -> None:
         self.rng.restore()
@@ -48,7 +55,7 @@ def rewinder(modules: list[nn.Module]) -> Callable[[], None]:
         (module, name, getattr(module, name).clone())
         for module in modules
         if module._buffers and module.training
-        for name in _vectors_of(module)
+        for name in vectors_of(module)
     ]
 
     def rewind() -> None:
@@ -56,10 +63,3 @@ def rewinder(modules: list[nn.Module]) -> Callable[[], None]:
             getattr(module, name).data.copy_(vector)
 
     return rewind
-
-
-def _vectors_of(module: nn.Module) -> list[str]:
-    if isinstance(module, _SpectralNorm):
-        return ["_u", "_v"]
-    hooks = (hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm))
-    return [f"{hook.name}_{side}" for hook in hooks for side in "uv"]

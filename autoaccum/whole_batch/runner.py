@@ -142,7 +142,7 @@ class Runner:
     def _is_opaque(self, classes: frozenset[type], cuts_all: bool, module: nn.Module) -> bool:
         """Whether its calls have to run in micro-batches, because operators cannot serve it."""
         model, modules = self._model, _torch.modules_of(module)
-        if model.needs_whole_batch(modules):
+        if model.needs_whole_batch(modules) or model.gradient_hook(modules):
             return False
         return cuts_all or any(
             type(own) in classes

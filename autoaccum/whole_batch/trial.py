@@ -266,15 +266,15 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def _stored_in(modules: list[nn.Module]) -> list[Tensor | float]:
     values = (value for module in modules for value in vars(module).values())
-    nested = (tensor for _, _, tensor in SavedAttributes(modules).tensors)
-    return [*(value for value in values if isinstance(value, Tensor | float)), *nested]
+    nested = (tensor for _, tensor, _ in SavedAttributes(modules).tensors)
+    return [*(value for value in values if type(value) in (Tensor, int, float)), *nested]
 
 
 def _statistics_in(modules: list[nn.Module]) -> list[Tensor]:
     """The buffers that may follow the data. A normalisation layer's have rules of their own."""
     buffers = (b for m in modules if not isinstance(m, _NormBase) for b in m._buffers.values())
     dense = (b for b in buffers if type(b) is Tensor and b.layout is torch.strided)
-    return [b for b in dense if b.is_floating_point() and b.element_size() > 1]
+    return [b for b in dense if b.element_size() > 1 and (b.is_floating_point() or b.numel() == 1)]
 
 
 def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:

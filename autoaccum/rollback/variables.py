@@ -1,0 +1,368 @@
+"""Finds the variables that a loss can reach, and saves what they are bound to.
+
+From a function that is its closure, its defaults and the globals that it names, and from an object
+its attributes and its methods. The objects and functions of installed libraries are not entered.
+"""
+
+import argparse
+import dataclasses
+import dis
+import functools
+import numbers
+import operator
+import random
+import sys
+import sysconfig
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
+
+from autoaccum.batch.containers import map_tensors
+
+MISSING: Any = object()  # In place of the value of a variable that does not exist.
+CONSTANTS = frozenset((type(None), bool, int, float, str, bytes, torch.dtype, torch.device))
+
+# Limits for what is read at every step. A longer container holds data rather than state.
+_MOST_ENTERED = 64  # Items of one container.
+_MOST_COPIED = 4096  # Of a longer list or dict, only additions are noticed and undone.
+_MOST_HOLDERS = 2000
+
+_PLAIN_OBJECTS = (types.SimpleNamespace, argparse.Namespace, LRScheduler)
+_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (
+        operator.attrgetter("bit_generator.state"),
+        lambda generator, state: setattr(generator.bit_generator, "state", state),
+    ),
+}
+
+
+class Change(NamedTuple):
+    before: Any
+    now: Any
+    is_in_place: bool = False  # Whether the values in a tensor or an array were overwritten.
+    is_appended: bool = False  # Whether it is a list that has only grown.
+
+
+def is_same(first: Any, second: Any) -> bool:
+    is_number = type(first) is type(second) and isinstance(first, numbers.Number | str)
+    return first is second or (is_number and bool(first == second))
+
+
+def changed_items(saved: dict[Any, Any], items: dict[Any, Any]) -> list[tuple[Any, Change]]:
+    pairs = ((k, saved.get(k, MISSING), items.get(k, MISSING)) for k in {**saved, **items})
+    return [(key, Change(before, now)) for key, before, now in pairs if not is_same(before, now)]
+
+
+class _Variables:
+    """Some named variables: an object's attributes, a function's globals or one closure cell."""
+
+    def __init__(self, label: str, owner: Any, names: Iterable[str]) -> None:
+        self._label, self._owner = label, owner
+        self.saved = {name: self._get(name) for name in names}
+
+    def _get(self, name: str) -> Any:
+        if type(self._owner) is dict:
+            return self._owner.get(name, MISSING)
+        try:
+            return getattr(self._owner, name, MISSING)
+        except ValueError:  # An empty cell.
+            return MISSING
+
+    def name_of(self, name: str) -> str:
+        return self._label if name == "cell_contents" else self._label + name
+
+    def changes(self) -> Iterator[tuple[str, Change]]:
+        for name, before in self.saved.items():
+            if not is_same(now := self._get(name), before):
+                yield self.name_of(name), Change(before, now)
+
+    def restore(self, placed: Callable[[Any], Any]) -> None:
+        owner = self._owner
+        for name, before in self.saved.items():
+            if self._get(name) is (before := placed(before)):
+                continue
+            if type(owner) is dict:
+                owner.pop(name) if before is MISSING else owner.update({name: before})
+            else:
+                delattr(owner, name) if before is MISSING else setattr(owner, name, before)
+
+    def again(self) -> "_Variables":
+        return _Variables(self._label, self._owner, self.saved)
+
+
+class _Container:
+    """A list, deque, set or dict. The dict may be an object's attributes."""
+
+    def __init__(self, name: str, items: Any, are_attributes: bool = False) -> None:
+        self.name, self.items, self.length = name, items, len(items)
+        self._are_attributes = are_attributes
+        is_copied = self.length <= _MOST_COPIED or isinstance(items, deque | set)
+        self.saved = (dict if isinstance(items, dict) else list)(items) if is_copied else None
+
+    def is_unchanged(self, but_for_more: bool = False) -> bool:
+        items, saved = self.items, self.saved
+        if len(items) != self.length and not (but_for_more and len(items) > self.length):
+            return False
+        if isinstance(items, dict) and isinstance(saved, dict):
+            is_identical = all(map(operator.is_, items.values(), saved.values()))
+            return is_identical and all(map(operator.is_, items, saved))
+        return saved is None or all(map(operator.is_, items, saved))
+
+    def changes(self) -> Iterator[tuple[str, Change]]:
+        if self.is_unchanged() or self._is_registry():
+            return
+        items, saved = self.items, self.saved
+        if isinstance(saved, dict):
+            changed = changed_items(saved, items)
+            if self._are_attributes:
+                yield from ((f"{self.name}.{key}", change) for key, change in changed)
+            elif changed:  # Under one name, since a cache's keys come and go.
+                yield self.name, Change([change.before for _, change in changed], items)
+        else:
+            is_appended = isinstance(items, list) and self.is_unchanged(but_for_more=True)
+            yield self.name, Change(saved or [None] * self.length, items, is_appended=is_appended)
+
+    def restore(self, placed: Callable[[Any], Any]) -> None:
+        items, saved = self.items, self.saved
+        if (placed is _itself and self.is_unchanged()) or self._is_registry():
+            return
+        if saved is None:
+            for _ in range(len(items) - self.length):
+                items.popitem() if isinstance(items, dict) else items.pop()
+        elif isinstance(saved, dict):
+            for key in items.keys() - saved.keys():  # Never empty: other threads may be reading.
+                del items[key]
+            for key, value in saved.items():
+                items[key] = placed(value)
+        else:
+            items.clear()
+            items.update(saved) if isinstance(items, set) else items.extend(map(placed, saved))
+
+    def again(self) -> "_Container":
+        return _Container(self.name, self.items, self._are_attributes)
+
+    def _is_registry(self) -> bool:
+        """Hooks stay through a rollback, so the handles that will remove them have to stay too."""
+        values = self.items.values() if isinstance(self.items, dict) else self.items
+        is_short = len(self.items) <= _MOST_COPIED and not self._are_attributes
+        return is_short and RemovableHandle in map(type, values)
+
+
+class _Array:
+    def __init__(self, name: str, array: np.ndarray) -> None:
+        self._name, self._array, self._saved = name, array, array.copy()
+
+    def changes(self) -> Iterator[tuple[str, Change]]:
+        if self._array.tobytes() != self._saved.tobytes():
+            yield self._name, Change(self._saved, self._array, is_in_place=True)
+
+    def restore(self, _: Any) -> None:
+        self._array[...] = self._saved
+
+    def again(self) -> "_Array":
+        return _Array(self._name, self._array)
+
+
+class _Generator:
+    """Its draws are noise, and no state that a split would get wrong."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator, self._saved = generator, _GENERATORS[type(generator)][0](generator)
+
+    def changes(self) -> Iterator[tuple[str, Change]]:
+        return iter(())
+
+    def restore(self, _: Any) -> None:
+        _GENERATORS[type(self._generator)][1](self._generator, self._saved)
+
+    def again(self) -> "_Generator":
+        return _Generator(self._generator)
+
+
+class SavedVariables:
+    """The `tensors` and `modules` that it comes upon are for its owner to save."""
+
+    def __init__(self) -> None:
+        self.tensors: list[tuple[str, Tensor]] = []
+        self.modules: list[nn.Module] = []
+        self._holders: list[Any] = []
+        self._seen: set[int] = set()
+        self._waiting: deque[tuple[str, Any]] = deque()
+
+    def add(self, named: Iterable[tuple[str, Any]], are_own: bool = False) -> None:
+        """With `are_own` they are entered even if a library defines them, as the loss may be."""
+        for name, value in named:
+            self._enter(name, value, are_own)
+        while self._waiting and len(self._holders) < _MOST_HOLDERS:
+            self._enter(*self._waiting.popleft())
+
+    def changes(self) -> dict[str, Change]:
+        return dict(change for holder in self._holders for change in holder.changes())
+
+    def restore(self, stand_ins: Mapping[int, Tensor] | None = None) -> None:
+        """`stand_ins` take the places of tensors, by their ids."""
+        placed = functools.partial(with_stand_ins, stand_ins) if stand_ins else _itself
+        for holder in self._holders:
+            holder.restore(placed)
+
+    def again(self) -> "SavedVariables":
+        """The same variables, as they are now."""
+        now = SavedVariables()
+        now._holders = [holder.again() for holder in self._holders]
+        return now
+
+    def lists(self, names: frozenset[str]) -> Iterator[tuple[str, list[Any], int]]:
+        """Those with these names, and how long each was."""
+        for holder in self._holders:
+            if type(holder) is _Container and holder.name in names:
+                yield holder.name, holder.items, holder.length
+
+    def _enter(self, name: str, value: Any, is_own: bool = False) -> None:
+        kind = type(value)
+        if kind in CONSTANTS or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, Tensor):
+            self.tensors.append((name, value))
+        elif isinstance(value, nn.Module):
+            self.modules.append(value)
+        elif isinstance(value, (list, dict, deque, set, tuple)):
+            self._enter_container(name, value)
+        elif kind is types.FunctionType:
+            if is_own or not _is_library(value.__module__):
+                self._enter_function(value)
+        elif kind is types.MethodType:
+            self._enter(name if is_own else "self", value.__self__, is_own)
+            self._enter(name, value.__func__, is_own)
+        elif kind is functools.partial:
+            self._enter(name, value.func, is_own)
+            self._waiting += [*((name, own) for own in value.args), *value.keywords.items()]
+        elif kind in _GENERATORS:
+            self._holders.append(_Generator(value))
+        elif kind is np.ndarray:
+            if value.size <= _MOST_COPIED and value.flags.writeable:
+                self._holders.append(_Array(name, value))
+        elif isinstance(value, Optimizer):
+            self._waiting.append((f"{name}.param_groups", value.param_groups))
+        elif isinstance(value, type):
+            self._enter_class(value)
+        elif kind is not types.ModuleType and _is_enterable(kind, is_own):
+            self._enter_object(name, value)
+
+    def _enter_container(self, name: str, items: Any) -> None:
+        if not isinstance(items, tuple):
+            self._holders.append(_Container(name, items))
+        if len(items) <= _MOST_ENTERED and not isinstance(items, set):
+            pairs = dict.items(items) if isinstance(items, dict) else enumerate(items)
+            self._waiting += [(f"{name}[{k!r}]", v) for k, v in pairs if type(v) not in CONSTANTS]
+
+    def _enter_object(self, name: str, value: Any) -> None:
+        if type(attributes := getattr(value, "__dict__", None)) is dict:
+            self._holders.append(_Container(name, attributes, are_attributes=True))
+            self._waiting += [(f"{name}.{key}", own) for key, own in attributes.items()]
+        if slots := getattr(type(value), "__slots__", ()):
+            self._note(_Variables(f"{name}.", value, set(slots) - {"__dict__", "__weakref__"}))
+        self._waiting.append((name, type(value)))
+
+    def _enter_class(self, kind: type) -> None:
+        for owner, names, functions in _contents_of(kind):
+            if names:
+                self._note(_Variables(f"{owner.__name__}.", owner, names))
+            self._waiting += [("", function) for function in functions]
+
+    def _enter_function(self, function: types.FunctionType) -> None:
+        code, known = function.__code__, function.__globals__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._note(_Variables(name, cell, ["cell_contents"]))
+        self._waiting += [(f"a default of {code.co_name}", v) for v in function.__defaults__ or ()]
+        if function.__dict__:
+            self._enter_object(code.co_name, function)
+        used, assigned, attributes = _names_in(code)
+        if assigned:
+            self._holders.append(_Variables("", known, assigned))
+        for name in used:
+            if type(value := known.get(name)) is not types.ModuleType:
+                self._waiting.append((name, value))
+            elif not _is_library(value.__name__):  # As in `config.temperature *= 0.9`.
+                self._note(_Variables(f"{name}.", vars(value), attributes & vars(value).keys()))
+
+    def _note(self, variables: _Variables) -> None:
+        self._holders.append(variables)
+        self._waiting += [(variables.name_of(name), v) for name, v in variables.saved.items()]
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def with_stand_ins(stand_ins: Mapping[int, Tensor], value: Any) -> Any:
+    if type(value) is tuple and any(id(item) in stand_ins for item in value):
+        return map_tensors(lambda tensor: stand_ins.get(id(tensor), tensor), value)
+    return stand_ins.get(id(value), value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
+    """The globals that it uses, those that it assigns to, and all names that may be attributes."""
+    calls = [(i.opname, i.argval) for i in dis.get_instructions(code) if "GLOBAL" in i.opname]
+    used, assigned = {name for _, name in calls}, {n for op, n in calls if op != "LOAD_GLOBAL"}
+    found = frozenset(used), frozenset(assigned), frozenset(code.co_names)
+    for inner in (own for own in code.co_consts if isinstance(own, types.CodeType)):
+        found = tuple(map(operator.or_, found, _names_in(inner)))
+    return found
+
+
+_contents: weakref.WeakKeyDictionary[type, list[tuple[int, list[str], list[str]]]]
+_contents = weakref.WeakKeyDictionary()
+
+
+def _contents_of(kind: type) -> Iterator[tuple[type, list[str], list[Any]]]:
+    """For each of its bases that is the user's: the names of its variables, and its methods."""
+    if kind not in _contents:
+        _contents[kind] = []
+        for place, base in enumerate(kind.__mro__):
+            own = {} if _is_library(base.__module__) else vars(base)
+            names = [n for n, v in own.items() if n[:2] != "__" and not hasattr(v, "__get__")]
+            methods = [n for n, v in own.items() if _function_of(v) and n != "__init__"]
+            _contents[kind] += [(place, names, methods)] * bool(own)
+    for place, names, methods in _contents[kind]:
+        base = kind.__mro__[place]
+        yield base, names, [_function_of(vars(base).get(name)) for name in methods]
+
+
+def _function_of(member: Any) -> types.FunctionType | None:
+    member = member.fget if type(member) is property else getattr(member, "__func__", member)
+    member = getattr(member, "__wrapped__", member)  # Such as inside `torch.no_grad()`.
+    return member if type(member) is types.FunctionType else None
+
+
+def is_users(value: object) -> bool:
+    return not _is_library(type(value).__module__)
+
+
+def _is_enterable(kind: type, is_own: bool) -> bool:
+    if kind.__module__.startswith("autoaccum."):
+        return dataclasses.is_dataclass(kind)  # Such as a `TwoStage`, which holds the user's code.
+    return is_own or not _is_library(kind.__module__) or issubclass(kind, _PLAIN_OBJECTS)
+
+
+@functools.cache
+def _is_library(name: str | None) -> bool:
+    if name == "__main__" or (module := sys.modules.get(name or "")) is None:
+        return False
+    path = getattr(module, "__file__", None) or sysconfig.get_path("stdlib")
+    is_installed = "site-packages" in path or "dist-packages" in path
+    is_ours = module.__name__.partition(".")[0] == "autoaccum"
+    return is_ours or is_installed or path.startswith(sysconfig.get_path("stdlib"))
