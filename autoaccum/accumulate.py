@@ -85,8 +85,12 @@ class Sums:
 
         The ranks add their totals up first, unless they `have_added_up` already.
         """
-        strategy, own = self._strategy, self.totals
+        strategy, own, logs = self._strategy, self.totals, {}
         if strategy.size > 1 and not have_added_up:
+            if self._objective.has_logs and self._attempt.plan.calls > 1:
+                if isinstance(of_rank := self._replay(slopes=False), Lesson):
+                    return of_rank
+                logs = {k: v for k, v in of_rank.values.items() if k not in (LOSS, "loss")}
             totals = over_ranks(own, strategy)
             if isinstance(totals, Doubt):
                 return totals
@@ -100,6 +104,8 @@ class Sums:
             offers = strategy.gather(solution and on_host(solution.values))
             values = moved(next(filter(None, offers)), self._attempt.model.device)
             solution = solution or Solution(values, {}, {}, [])
+        if isinstance(solution, Solution):
+            solution.values.update(logs)
         return solution
 
     def call_again(

@@ -68,6 +68,7 @@ class Accumulator:
     )
     _IS_QUIET = False  # Whether the first split step goes unannounced.
     _HAS_PAIRS = False  # Whether each sample is a pair, whose halves the loss takes apart itself.
+    _HAS_LOGS = False  # Whether the named losses of training are values for a log.
 
     def __init__(
         self,
@@ -109,6 +110,7 @@ class Accumulator:
         ]
         for objective in self._objectives:
             objective.has_pairs = self._HAS_PAIRS
+        self._objectives[0].has_logs = self._HAS_LOGS
         self._settle_on_device()
 
     def backward(self, batch: Any) -> StepReport:
@@ -209,6 +211,8 @@ class Accumulator:
         facts = self._tasks["training"].facts
         if facts.whole_batch:
             return f"The loss runs in whole-batch mode, because {facts.whole_batch}."
+        if facts.stateful:
+            return f"The loss runs in whole-batch mode, since each call changes `{facts.stateful}`."
         if self._model.needs_whole_batch():
             return "The loss runs in whole-batch mode, for the statistics of the whole batch."
         if facts.sums_first:

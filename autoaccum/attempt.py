@@ -22,6 +22,7 @@ from autoaccum.memory.planner import Planner, Split
 from autoaccum.memory.tracker import bytes_of
 from autoaccum.model import TrackedModel
 from autoaccum.rollback.snapshot import Snapshot
+from autoaccum.rollback.variables import Change, are_rows
 
 MOST_COMPILATIONS = 5  # For trimmed widths. With the plain cut's, that stays under torch's eight.
 
@@ -105,6 +106,8 @@ class Attempt:
         self.plan, self.facts, self.model, self.strategy = plan, facts, model, strategy
         self.start, self.outputs, self._before_each = start, outputs, before_each
         self.collected: dict[str, Outputs] = {}  # What the micro-batches have appended to lists.
+        self.notes_first_call = False  # Whether to find out what that changes.
+        self.first_changes: dict[str, Change] = {}
         self.cut: Cut | None = None  # The one that is running.
         self.left = 0  # The micro-batches that follow the one that is running.
         self.compilations = facts.compilations  # That trimmed widths have caused.
@@ -163,6 +166,8 @@ class Attempt:
                 self.end(micro_batch)
                 if self.facts.collected and self.plan.calls > 1:
                     self._collect(micro_batch.samples)
+                if self.notes_first_call:
+                    self.notes_first_call, self.first_changes = False, self.start.changes()
                 self.compilations += bool(padding) and graphs != _torch.graphs_compiled()
             for outputs in filter(None, (self.outputs, *self.collected.values())):
                 outputs.end_batch(batch, cut.rows)
@@ -177,18 +182,15 @@ class Attempt:
 
     def _collect(self, samples: int) -> None:
         """Takes a call's entries off the lists, so that the next finds them as the first did."""
-        for name, items, length in self.start.buffers.attributes.variables.lists(
-            self.facts.collected
-        ):
-            entries = self.collected.setdefault(name, DeviceOutputs(self.strategy.memory, False))
-            entries.add(tuple(items[length:]), samples)
-            del items[length:]
+        for name, items, length in self.start.lists(self.facts.collected):
+            if are_rows(added := tuple(items[length:]), samples):  # Or the step finds them there.
+                entries = DeviceOutputs(self.strategy.memory, False)
+                self.collected.setdefault(name, entries).add(added, samples)
+                del items[length:]
 
     def append_collected(self) -> None:
         """Gives each list the entries that one call on the whole batch would have."""
-        for name, items, _ in self.start.buffers.attributes.variables.lists(
-            frozenset(self.collected)
-        ):
+        for name, items, _ in self.start.lists(self.collected) if self.collected else ():
             items += self.collected[name].joined()
 
 

@@ -34,9 +34,8 @@ class Facts(NamedTuple):
     # The mode.
     whole_batch: str | None = None  # Why the loss needs its whole batch, if it does.
     sums_first: bool = False  # Whether its slopes have turned out to depend on the totals.
-    stateful: str | None = (
-        None  # A variable that it has changed from its old value, in the last step.
-    )
+    stateful: str | None = None  # A variable that it has changed from its old value, last step.
+    logs_need_batch: bool = False  # Whether an adapter's logged values may be no functions of sums.
     # What the checks have confirmed. A scheduled check confirms the forms and widths anew.
     forms: Mapping[Hashable, Form] = {}  # By the record's key.
     counts: Mapping[Hashable, Mapping[str, str]] = {}  # Of unreadable outputs, by outline.
@@ -45,9 +44,10 @@ class Facts(NamedTuple):
     # What rows are grouped by, for each kind of padding.
     overheads: Mapping[int, float] = {}  # Of a micro-batch, in tokens.
     widest: Mapping[int, list[int]] = {}  # The greatest widths that have run.
-    overwritten: frozenset[str] = frozenset()  # Variables that each call sets anew.
+    # Variables that it may change in one pass.
+    overwritten: frozenset[str] = frozenset()  # Each call sets them anew.
     collected: frozenset[str] = frozenset()  # Lists to which each call appends its rows.
-    excused: frozenset[str] = frozenset()  # Variables whose change does no harm in this step.
+    excused: frozenset[str] = frozenset()  # Their change does no harm in this step.
     # What rules out a faster way.
     untrimmable: frozenset[int] = frozenset()  # Kinds of padding.
     compilations: int = 0  # That trimmed widths have caused.

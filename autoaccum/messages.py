@@ -1,7 +1,7 @@
 """What a step tells the user: that it is split and at what cost, or why it cannot be."""
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from autoaccum.attempt import Cut, Mode, Plan
 from autoaccum.batch.split import Batch
@@ -48,15 +48,15 @@ class Messages:
         cut: Cut,
         facts: Facts,
         ran_out: bool,
-        state: Callable[[], str | None],
+        state: str | None,
     ) -> None:
         """After the first split step, it speaks again only when steps take an extra pass."""
         topic = plan.mode, cut.chunks > 1
         if topic in self._said or self._is_quiet:
             return
         cost = _extra_pass(plan, cut, facts)
-        if cut.chunks > 1 and not facts.whole_batch and (reason := state()):
-            cost = f"{cost}. It has to for {reason}. {_ONE_PASS}"
+        if state and not facts.whole_batch:
+            cost = f"{cost}. It runs once because {state}. {_ONE_PASS}"
         if cost or "split" not in self._said:
             logger.warning(
                 "A batch of %d%s runs as %d micro-batches, because %s. %s.",
@@ -86,11 +86,10 @@ class Messages:
             cure = "Or return that value as `Loss(total, count)`, or among the extra outputs."
         return f"{_INEXACT}: {doubt.reason}. {closed}. {cure}"
 
-    def state_refusal(self, name: str, closed: str) -> str:
+    def state_refusal(self, reason: str, closed: str) -> str:
         return (
-            f"{_INEXACT}: each call of it changes `{name}`, which has to happen once in a step. "
-            f"{closed}. Or change it outside the loss, or accept a change in each micro-batch "
-            'with `reduction="mean"`.'
+            f"{_INEXACT}: it has to run once in a step, because {reason}. {closed}. Or do that "
+            'outside the loss, or accept it in each micro-batch with `reduction="mean"`.'
         )
 
     def too_large(self, doubt: Doubt, shortage: str, memory: Memory, has_batchnorm: bool) -> str:

@@ -18,7 +18,6 @@ from autoaccum.facts import Doubt, Facts, Learned, Lesson, Restart, Unchecked
 from autoaccum.layers.checkpointing import CannotSave
 from autoaccum.loss.accumulation import StateCheck
 from autoaccum.loss.check import Check
-from autoaccum.loss.means import AnnouncedWrites
 from autoaccum.loss.objective import Objective
 from autoaccum.memory.grouping import group_by_length
 from autoaccum.memory.oom import recognise
@@ -30,6 +29,7 @@ from autoaccum.rollback.rng import RNGState
 from autoaccum.rollback.snapshot import Snapshot, rewinder
 from autoaccum.rollback.threads import Draws
 from autoaccum.search import Search
+from autoaccum.side_effects import StateRule
 from autoaccum.types import Auto, BatchDoesNotFitError
 from autoaccum.whole_batch.ranks import JoinedRanks
 from autoaccum.whole_batch.runner import Runner
@@ -87,6 +87,7 @@ class Step:
         self._before_step: Snapshot | None = None  # `_start` is from before the latest batch.
         self._rewind: Any = None
         self._is_split_step = False
+        self._state = StateRule(task.objective, strategy, is_stream)
 
     def __enter__(self) -> "Step":
         # A stream's loader may draw random numbers before the first snapshot.
@@ -140,9 +141,8 @@ class Step:
             began, search = time.perf_counter(), self.begin(work, own)
             given = strategy.borrow(own, self.read) if strategy.is_sharded else own
             self._request: Unchecked | None = None
-            while (
-                True
-            ):  # Each lesson makes the split finer or the mode more general, or adds a form.
+            # Each lesson makes the split finer or the mode more general, or adds a form.
+            while True:
                 batches = self._arranged(given) if len(given) > 1 else given
                 if batches != search.batches:
                     search.begin(batches, self.facts)
@@ -208,7 +208,9 @@ class Step:
         facts, is_declared = self.facts, self._objective and self._objective.reduction
         if self._has_batchnorm() or facts.forbids_joining or is_declared:
             return given
-        needs_whole = bool(facts.whole_batch or self._state()) or self._is_declared_whole()
+        needs_whole = (
+            bool(facts.whole_batch or self._state.reason(facts)) or self._is_declared_whole()
+        )
         needs_whole &= not self._strategy.is_sharded
         if not (needs_whole or self._planner.may_retry):  # A fixed split applies to each batch.
             return given
@@ -232,7 +234,7 @@ class Step:
         cuts = []
         for batch, split in zip(search.batches, splits, strict=True):
             cut = self._cut(work, search, batch, split)
-            if len(cut.rows) > 1 and (self._model.needs_whole_batch() or self._runs_once(search)):
+            if len(cut.rows) > 1 and (self._model.needs_whole_batch() or self._runs_once()):
                 cut = self._uncut(cut)
             cuts.append(cut)
             saving, parts = max(saving, split.saving), parts + len(cut.rows)
@@ -245,34 +247,17 @@ class Step:
             return plan
         if self._objective is None:
             return plan
-        if self.facts.stateful and (closed := self._why_state_is_closed(plan)):
-            self._refuse(self._task.messages.state_refusal(self.facts.stateful, closed))
+        if (closed := self._state.why_closed(plan)) and (reason := self._state.reason(self.facts)):
+            self._refuse(self._task.messages.state_refusal(reason, closed))
         if not self._is_split_step:
             self._is_split_step = True
             if is_check_due(self._task.split_steps + 1):
                 self._forget_checks()
         return self._with_mode(plan, is_one)
 
-    def _state(self) -> str | None:
-        """What has to see one call of the loss in a step, and one backward pass."""
-        if self._objective is None or self._objective.reduction:  # That accepts side effects.
-            return None
-        if self.facts.stateful:
-            return f"`{self.facts.stateful}`, which each call changes"
-        return self._model.gradient_hook() if self._backward else None
-
-    def _runs_once(self, search: Search) -> bool:
-        """Where that cannot be had, state is refused, and a hook is left to the checks."""
-        is_closed = self._strategy.is_sharded or len(search.batches) > 1
-        return not (is_closed or (self._is_stream and self._backward)) and bool(self._state())
-
-    def _why_state_is_closed(self, plan: Plan) -> str | None:
-        """State is each rank's own, so unlike `_why_closed` this asks no other."""
-        if self._is_stream and self._backward:
-            return CLOSED["stream"]
-        if self._strategy.is_sharded:
-            return CLOSED["FSDP2"] if plan.calls > 1 else None
-        return CLOSED["batches"] if len(plan.cuts) > 1 else None
+    def _runs_once(self) -> bool:
+        """Under FSDP2 a batch would then run whole whatever its split, so it is refused."""
+        return not self._strategy.is_sharded and bool(self._state.reason(self.facts))
 
     def _uncut(self, cut: Cut) -> Cut:
         """The batch as one micro-batch, whose large tensors come in chunks instead."""
@@ -421,6 +406,8 @@ class Step:
                 cut.batch.keep_original(self._model.device)
         # Lazy rows fill whatever memory there is, so their peak tells nothing of other steps'.
         kind = "lazy" if plan.runner else (is_split, plan.saving)
+        if objective:
+            objective.skips_logs = facts.logs_need_batch
         rise = self._planner.gauge.attempt(load or 1.0, kind)
         if plan.runner:
             plan.runner.begin_attempt()
@@ -436,10 +423,12 @@ class Step:
             self._rewind,
             self._backward,
         )
+        # A flag that each call flips would be back at its start after an even number of calls.
+        attempt.notes_first_call = plan.calls > 1 and facts.forms is not self._task.facts.forms
         self._model.running = 0
         self._outputs.trials.update(facts.output_shapes)
         try:
-            with search.saved(plan.saving), self._watching_writes(plan), attempt:
+            with search.saved(plan.saving), self._state.watching_writes(plan, self._start), attempt:
                 if self._is_split_step and (lesson := self._check(work, plan)):
                     return lesson
                 if self._backward:
@@ -467,37 +456,8 @@ class Step:
             return Learned(is_shared=False) if self._model.needs_whole_batch() else _TRAINS_NORM
         if isinstance(result, Lesson):
             return result
-        return self._review_state(attempt) or self._end_attempt(plan, result)
-
-    def _watching_writes(self, plan: Plan) -> _torch.Context:
-        is_worth_it = plan.mode is not Mode.UNSPLIT and self._start.buffers.has_unsaved_state
-        return AnnouncedWrites() if is_worth_it else _torch.NOTHING
-
-    def _review_state(self, attempt: Attempt) -> Lesson | None:
-        """Asks whether what the loss has changed is as one call of it would have left it."""
-        objective, facts, plan = self._objective, self.facts, attempt.plan
-        is_repeated = plan.calls > 1 or (self._is_stream and self._backward)
-        if objective is None or not plan.cuts or not (is_repeated or facts.stateful):
-            return None
-        changes = {} if objective.reduction else self._start.changes()
-        names = {
-            name
-            for name, change in changes.items()
-            if change.is_in_place or name not in facts.overwritten
-        }
-        names -= facts.excused
-        if not is_repeated:
-            if facts.stateful not in names:  # As after a layer has initialised itself.
-                self.facts = facts._replace(stateful=None)
-            return None
-        written = [name for name in sorted(names) if changes[name].is_in_place]
-        names -= {name for name in facts.collected & names if changes[name].is_appended}
-        if written and not self._why_state_is_closed(plan):
-            return Learned({"stateful": written[0]}, is_shared=False)
-        if names:
-            return Unchecked(plan.cuts[0].batch, plan.cuts[0].rows[0], changed=frozenset(names))
-        attempt.append_collected()
-        return None
+        self.facts, lesson = self._state.review(attempt, self.facts)
+        return lesson or self._end_attempt(plan, result)
 
     def _check(self, work: Pass, plan: Plan) -> Lesson | None:
         """Runs the check that is wanted, if any is. That is an attempt by itself."""
@@ -505,7 +465,7 @@ class Step:
         assert objective is not None
         check = partial(Check, objective, facts, self._reader, self._strategy.lockstep, self._start)
         if request and request.changed:
-            self._request, is_closed = None, bool(self._why_state_is_closed(plan))
+            self._request, is_closed = None, bool(self._state.why_closed(plan))
             return StateCheck(*check.args).state(request, is_last_resort=is_closed)
         if request:
             self._request = None
@@ -632,9 +592,9 @@ class Step:
         """Whole-batch mode does not fit. A loss that was only doubted may still run in one pass."""
         self._shortage = plan.runner.shortage(failure)
         is_needed = self._is_declared_whole() or self._model.needs_whole_batch()
-        if is_needed or not plan.cuts:
-            reason = self.facts.whole_batch or "it is declared as one that needs the whole batch"
-            raise self._does_not_fit(Doubt(reason))
+        if (state := self._state.reason(self.facts)) or is_needed or not plan.cuts:
+            declared = "it is declared as one that needs the whole batch"
+            raise self._does_not_fit(Doubt(state or self.facts.whole_batch or declared))
         return Learned({"too_large": load_of(plan.cuts[0].batch, 1)}, False)
 
     def _does_not_fit(self, doubt: Doubt) -> BatchDoesNotFitError:
@@ -653,6 +613,9 @@ class Step:
                 batch.merge_documents()
             search.begin(search.batches, facts)
             return Learned(note=f"A packed row is not cut into documents, because {doubt.reason}.")
+        if self._objective and self._objective.has_logs and not facts.logs_need_batch:
+            # The doubt may be about a log alone, for which no rank needs another's samples.
+            return Learned({"logs_need_batch": True})
         if facts.whole_batch is None:
             changes = {"whole_batch": doubt.reason, "unsummed": doubt.only}
             return Learned(changes | {"forbids_joining": doubt.pairs_by_position})
@@ -675,9 +638,8 @@ class Step:
             if not (batch.refusal or batch.borrowed):
                 planner.learned.note(batch, cut.split, failed[-1] if failed else None)
             if cut.parts > 1 and self._backward:
-                self._task.messages.announce(
-                    planner, plan, cut, self.facts, bool(failed), self._state
-                )
+                state = self._state.reason(self.facts) if cut.chunks > 1 else None
+                self._task.messages.announce(planner, plan, cut, self.facts, bool(failed), state)
         if plan.mode is Mode.WHOLE_BATCH:
             self._task.messages.announce_whole_batch(self.facts)
 

@@ -12,6 +12,7 @@ LAYERS = [
     *({name} for name in ("__main__", "cli", "demo", "__init__")),
     {"trainer", "diagnostics", "integrations"},
     *({name} for name in ("accumulator", "unsupported", "state", "step")),
+    {"side_effects"},
     {"search", "messages"},
     *({name} for name in ("whole_batch", "predict", "evaluate", "accumulate", "attempt")),
     {"loss", "model", "layers", "lazy", "grads"},  # The next test checks that these have no circle.

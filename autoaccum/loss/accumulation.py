@@ -17,14 +17,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from autoaccum import _torch
-from autoaccum.batch.containers import children, leaves_in, on_host, tensors_in
+from autoaccum.batch.containers import children, on_host, tensors_in
 from autoaccum.batch.layout import Rows
 from autoaccum.batch.split import Batch
 from autoaccum.facts import Learned, Unchecked
 from autoaccum.loss.check import Check, Raised
 from autoaccum.loss.deterministic import Deterministic
 from autoaccum.loss.means import FUNCTIONS, EmptyMeans, Kind, OpaqueModules
-from autoaccum.rollback.variables import Change
+from autoaccum.rollback.variables import Change, are_rows
 
 
 class _Outcome(NamedTuple):
@@ -86,20 +86,10 @@ class StateCheck(Check):
             with objective.forward_only(self._facts.differentiates), Deterministic(), reads:
                 loss = objective.call(micro_batch, EmptyMeans(OpaqueModules())).loss()
         changes = start.changes()
-        return _Outcome(
-            on_host(loss),
-            {name: list(_values_in(change.now)) for name, change in changes.items()},
-            {
-                name
-                for name, change in changes.items()
-                if change.is_in_place or reads.has(change.before)
-            },
-            {
-                name
-                for name, change in changes.items()
-                if _has_new_rows(change, micro_batch.samples)
-            },
-        )
+        values = {name: list(_values_in(change.now)) for name, change in changes.items()}
+        read = {name for name, own in changes.items() if own.is_in_place or reads.has(own.before)}
+        grown = {name for name, own in changes.items() if _has_new_rows(own, micro_batch.samples)}
+        return _Outcome(on_host(loss), values, read, grown)
 
 
 def _stateful(name: str) -> Learned:
@@ -122,11 +112,7 @@ class _Reads(TorchFunctionMode):
 
 
 def _has_new_rows(change: Change, samples: int) -> bool:
-    leaves = list(leaves_in(change.now[len(change.before) :])) if change.is_appended else [None]
-    return all(
-        isinstance(leaf, Tensor) and not leaf.requires_grad and leaf.shape[:1] == (samples,)
-        for leaf in leaves
-    )
+    return change.is_appended and are_rows(change.now[len(change.before) :], samples)
 
 
 def _values_in(value: Any) -> Iterator[Any]:

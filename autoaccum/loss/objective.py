@@ -65,6 +65,9 @@ class Objective:
         self.is_whole = reduction == "whole"
         self.reduction = None if self.is_whole else reduction
         self.has_pairs = False  # Whether an adapter vouches that its cuts take a sample's own rows.
+        # An adapter passes what its user logs as named losses. Those are each rank's own, and are
+        # left out once each rank calls the loss only once.
+        self.has_logs = self.skips_logs = False
         self.graph_size = 0  # The autograd nodes that the latest call made.
         self._opaque = OpaqueModules()
         self._has_returned = False
@@ -78,7 +81,7 @@ class Objective:
             return Returned([result], {}, None)
         returned = unpack(result, may_wait=not self._has_returned)
         self._has_returned = True
-        return returned
+        return returned._replace(named={}) if self.skips_logs else returned
 
     def record(self, micro_batch: MicroBatch, answers: Any = (), deep: bool = False) -> "Recording":
         return self.record_with(Recorder(self._opaque, answers, deep), micro_batch)

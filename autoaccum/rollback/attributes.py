@@ -60,26 +60,21 @@ class SavedAttributes:
                     (weakref.ref(m), own, {**m._buffers}, {**m._parameters}, len(m._modules))
                 )
                 if not is_torchs_own(m):
-                    label, names = type(m).__name__, own.keys() - _STANDARD
-                    named = [
-                        (f"{label}.{n}", own[n]) for n in names if type(own[n]) not in CONSTANTS
-                    ]
-                    saved = self._books if "_reductions" in own else variables
-                    saved.add(
-                        sorted(named, key=operator.itemgetter(0)) + [(label, type(m))] * bool(roots)
-                    )
+                    self._enter(m, with_methods=bool(roots))
             while roots and variables.modules:
-                found = variables.modules.pop()
-                new = (
-                    []
-                    if id(found) in known
-                    else [n for n in modules_of(found) if id(n) not in known]
-                )
-                known.update(map(id, new))
-                modules += new
+                if id(found := variables.modules.pop()) not in known:
+                    modules += (new := [n for n in modules_of(found) if id(n) not in known])
+                    known.update(map(id, new))
         self._refs = list(map(weakref.ref, modules))
         variables.modules.clear()
         self._books.modules.clear()
+
+    def _enter(self, module: nn.Module, with_methods: bool) -> None:
+        own, label = vars(module), type(module).__name__
+        names = [name for name in own.keys() - _STANDARD if type(own[name]) not in CONSTANTS]
+        named = [(f"{label}.{name}", own[name]) for name in sorted(names)]
+        saved = self._books if "_reductions" in own else self.variables
+        saved.add([*named, (label, type(module))] if with_methods else named)
 
     @property
     def tensors(self) -> list[tuple[str, Tensor, bool]]:
@@ -91,15 +86,12 @@ class SavedAttributes:
         changes = self.variables.changes()
         for ref, *dictionaries, children in self._saved:
             module: Any = ref()
-            if module is None or (is_torchs_own(module) and not module._buffers):
+            if module is None or keeps_own_books(module) or len(module._modules) != children:
                 continue
-            live = [module.__dict__, module._buffers, module._parameters]
-            for saved, now in zip(dictionaries, live[: 3 - is_sharded(module)], strict=False):
-                if (
-                    _is_same(now, saved)
-                    or keeps_own_books(module)
-                    or len(module._modules) != children
-                ):
+            live = [module.__dict__, module._buffers]
+            live += [] if is_sharded(module) else [module._parameters]
+            for saved, now in zip(dictionaries, live, strict=False):
+                if _is_same(now, saved):
                     continue
                 for name, change in changed_items(saved, now):
                     if change.before is not _AS_IT_IS and name not in _NO_STATE:

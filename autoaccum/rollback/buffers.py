@@ -148,7 +148,7 @@ class SavedBuffers:
                     self._watch(_key(module, name), buffer)
         for name, tensor, is_state in self.attributes.tensors:
             if _may_be_state(tensor):
-                key = self._root[0], name, self._root[2]
+                key = self._key_of(name)
                 self._copied.append(tensor) if tensor.numel() <= _SMALL else self._add(key, tensor)
                 if is_state:
                     self._watch(key, tensor)
@@ -168,7 +168,10 @@ class SavedBuffers:
         """Saves what lies in that storage, if it has not been yet."""
         if self._owners is None:
             self._owners = {}
+            variables = self.attributes.variables
+            named = [*variables.tensors, *variables.tensors_in_long_containers()]
             pairs = [*_parameters(self.attributes.modules), *(own[:2] for own in self._watched)]
+            pairs += [(self._key_of(name), t) for name, t in named if _is_lasting(t)]
             for key, tensor in pairs:
                 self._owners.setdefault(storage_id(tensor), []).append((key, tensor))
         for key, tensor in self._owners.get(storage, ()):
@@ -285,6 +288,9 @@ class SavedBuffers:
     def _included(self) -> list["SavedBuffers"]:
         return list(dict.fromkeys(self._later.values()))[::-1] if self._later else []
 
+    def _key_of(self, variable: str) -> _Key:
+        return self._root[0], variable, self._root[2]
+
     def _add(self, key: _Key, tensor: Tensor) -> None:
         if key in self._changes.changing:
             self._copied.append(tensor)
@@ -356,6 +362,11 @@ def _parameters(modules: list[nn.Module]) -> Iterator[tuple[_Key, Tensor]]:
         for name, tensor in () if is_sharded(module) else module._parameters.items():
             if type(tensor) is nn.Parameter and _is_writable(tensor):
                 yield _key(module, name), tensor
+
+
+def _is_lasting(tensor: Tensor) -> bool:
+    """Whether it is state, or a trained weight outside any module."""
+    return _is_writable(tensor) and (type(tensor) is nn.Parameter or _may_be_state(tensor))
 
 
 def _may_be_state(tensor: Tensor) -> bool:

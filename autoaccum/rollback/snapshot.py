@@ -1,7 +1,7 @@
 """All that a rollback restores."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,9 @@ class Snapshot:
 
     def changes(self) -> dict[str, Change]:
         return self.buffers.changes()
+
+    def lists(self, names: Container[str]) -> Iterator[tuple[str, list[Any], int]]:
+        return self.buffers.attributes.variables.lists(names)
 
     def restore(self) -> None:
         self.rng.restore()

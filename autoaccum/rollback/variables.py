@@ -16,7 +16,7 @@ import sysconfig
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from autoaccum.batch.containers import map_tensors
+from autoaccum.batch.containers import leaves_in, map_tensors
 
 MISSING: Any = object()  # In place of the value of a variable that does not exist.
 CONSTANTS = frozenset((type(None), bool, int, float, str, bytes, torch.dtype, torch.device))
@@ -58,6 +58,14 @@ class Change(NamedTuple):
 def is_same(first: Any, second: Any) -> bool:
     is_number = type(first) is type(second) and isinstance(first, numbers.Number | str)
     return first is second or (is_number and bool(first == second))
+
+
+def are_rows(entries: Any, samples: int) -> bool:
+    """Whether they hold only tensors with a row for each sample, and so can be joined."""
+    return all(
+        isinstance(leaf, Tensor) and not leaf.requires_grad and leaf.shape[:1] == (samples,)
+        for leaf in leaves_in(entries)
+    )
 
 
 def changed_items(saved: dict[Any, Any], items: dict[Any, Any]) -> list[tuple[Any, Change]]:
@@ -144,6 +152,8 @@ class _Container:
         elif isinstance(saved, dict):
             for key in items.keys() - saved.keys():  # Never empty: other threads may be reading.
                 del items[key]
+            if list(items) != list(saved):  # An order of use is state too, as in an LRU cache.
+                items.clear()
             for key, value in saved.items():
                 items[key] = placed(value)
         else:
@@ -197,6 +207,7 @@ class SavedVariables:
     def __init__(self) -> None:
         self.tensors: list[tuple[str, Tensor]] = []
         self.modules: list[nn.Module] = []
+        self._long: list[tuple[str, Any]] = []  # Containers that were not entered.
         self._holders: list[Any] = []
         self._seen: set[int] = set()
         self._waiting: deque[tuple[str, Any]] = deque()
@@ -223,7 +234,13 @@ class SavedVariables:
         now._holders = [holder.again() for holder in self._holders]
         return now
 
-    def lists(self, names: frozenset[str]) -> Iterator[tuple[str, list[Any], int]]:
+    def tensors_in_long_containers(self) -> Iterator[tuple[str, Tensor]]:
+        """Such as the averaged weights of a large model. They are too many to save at each step."""
+        for name, items in self._long:
+            values = items.values() if isinstance(items, dict) else items
+            yield from ((name, value) for value in values if isinstance(value, Tensor))
+
+    def lists(self, names: Container[str]) -> Iterator[tuple[str, list[Any], int]]:
         """Those with these names, and how long each was."""
         for holder in self._holders:
             if type(holder) is _Container and holder.name in names:
@@ -267,6 +284,8 @@ class SavedVariables:
         if len(items) <= _MOST_ENTERED and not isinstance(items, set):
             pairs = dict.items(items) if isinstance(items, dict) else enumerate(items)
             self._waiting += [(f"{name}[{k!r}]", v) for k, v in pairs if type(v) not in CONSTANTS]
+        elif len(items) <= _MOST_COPIED:
+            self._long.append((name, items))
 
     def _enter_object(self, name: str, value: Any) -> None:
         if type(attributes := getattr(value, "__dict__", None)) is dict:

@@ -76,7 +76,8 @@ class Stateful(Toy):
 @pytest.mark.parametrize("kind", STATES)
 def test_a_state_counts_each_sample_once(kind, grad_accum):
     model = Stateful(kind)
-    accumulator = Accumulator(model, toy_loss, grad_accum=grad_accum)
+    # Declared, since a `cap` would refuse the one call on the whole batch that state asks for.
+    accumulator = Accumulator(model, toy_loss, grad_accum=grad_accum, reduction="mean")
     for model.cap in (None, 4, 2):
         accumulator.backward(numbers(1, 8))
     assert model.count() == 24
@@ -85,7 +86,7 @@ def test_a_state_counts_each_sample_once(kind, grad_accum):
 @pytest.mark.parametrize("kind", STATES)
 def test_a_state_outside_the_model_counts_each_sample_once(kind):
     teacher = Stateful(kind)
-    accumulator = Accumulator(Toy(), lambda model, x: toy_loss(model, teacher(x)))
+    accumulator = Accumulator(Toy(), lambda model, x: toy_loss(model, teacher(x)), reduction="mean")
     for teacher.cap in (4, 2):
         accumulator.backward(numbers(1, 8))
     assert teacher.count() == 16

@@ -38,7 +38,8 @@ class Bank(Toy):
 @pytest.mark.parametrize("write", WRITES)
 def test_a_large_buffer_counts_each_sample_once(write, grad_accum):
     model = Bank(write)
-    accumulator = Accumulator(model, toy_loss, grad_accum=grad_accum)
+    # Declared, since a `cap` would refuse the one call on the whole batch that state asks for.
+    accumulator = Accumulator(model, toy_loss, grad_accum=grad_accum, reduction="mean")
     for model.cap in (4, None, 2):
         accumulator.backward_all([numbers(1, 8)] * 2)
         accumulator.backward(numbers(1, 8))

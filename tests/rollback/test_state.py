@@ -12,12 +12,13 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from autoaccum import Accumulator, Auto
+from autoaccum import Accumulator, Auto, BatchDoesNotFitError
 from tests.distributed.processes import on_ranks
 from tests.distributed.support import needs_fsdp2, share, spread, whole_gradient
 from tests.support import (
     KIB,
     NO_PROBE,
+    cap,
     classification,
     cpu_only,
     each_device,
@@ -154,6 +155,25 @@ def large_buffer_that_starts_late(model):
     return buffer_that_averages(model, size=5000, start=3)
 
 
+def flag_that_flips(model):
+    def loss(model, batch):
+        nonlocal is_odd
+        is_odd = not is_odd
+        return loss_of(model(batch[0].roll(int(is_odd), 1)), batch)
+
+    is_odd = False
+    return loss, lambda: 1 + is_odd
+
+
+def long_list_of_averages(model):
+    def loss(model, batch):
+        torch._foreach_add_(averages, 1.0)
+        return loss_of(model(batch[0]), batch)
+
+    averages = [on_device(torch.zeros(2)) for _ in range(100)]
+    return loss, lambda: averages
+
+
 def momentum_teacher(
     model, update=lambda t, s: setattr(t, "data", t.data * 0.9999 + s.data * 1e-4)
 ):
@@ -216,6 +236,7 @@ STATEFUL = [
     *(setting_in_a_module_of_python, correct_answers, history_of_losses, best_loss),
     *(buffer_that_averages, large_buffer_that_starts_late, momentum_teacher, teacher_in_place),
     *(teacher_as_tensors, target_network, scheduler_in_the_loss, hook_that_bites_late),
+    *(flag_that_flips, long_list_of_averages),
 ]
 
 
@@ -273,10 +294,29 @@ def test_real_ooms_leave_no_trace(make):
     assert assert_ends_as_unsplit(make, sizes=(4, scaled(128), 256), **options)[0].retries > 0
 
 
+def test_a_flag_is_noticed_though_an_even_number_of_calls_puts_it_back():
+    assert_ends_as_unsplit(flag_that_flips, grad_accum=2)
+
+
+def test_state_that_does_not_fit_in_one_call_is_refused():
+    model = mlp()
+    (loss, calls), _ = annealing_counter(model), cap(model, 4)
+    with pytest.raises(BatchDoesNotFitError, match="each call changes `calls`"):
+        Accumulator(model, loss, grad_accum=NO_PROBE).backward(classification(12))
+    assert calls() == 0
+
+
+def test_a_gradient_hook_is_refused_in_a_stream():
+    model = mlp()
+    loss, model.step = hook_that_bites_late(model)[0], 0
+    with pytest.raises(ValueError, match=r"gradient hook on `Linear.weight`.*Pass a list"):
+        Accumulator(model, loss).backward_all(iter([classification(6), classification(6)]))
+
+
 def test_the_log_names_the_variable_and_the_way_back(caplog):
     train(annealing_counter, torch.float64, grad_accum=3)
     (message,) = caplog.messages
-    assert "`calls`, which each call changes. To get one pass back" in message
+    assert "each call changes `calls`. To get one pass back" in message
 
 
 def test_only_the_steps_that_change_state_leave_one_pass():
