@@ -110,7 +110,7 @@ class Accumulator:
         ]
         for objective in self._objectives:
             objective.has_pairs = self._HAS_PAIRS
-        self._objectives[0].has_logs = self._HAS_LOGS
+        self._objectives[0].has_logs = self._HAS_LOGS and strategy.size > 1
         self._settle_on_device()
 
     def backward(self, batch: Any) -> StepReport:

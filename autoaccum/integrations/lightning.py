@@ -22,7 +22,7 @@ from autoaccum._torch import modules_of, outside_our_modes, parameters_in
 from autoaccum.accumulator import Accumulator
 from autoaccum.integrations.common import replaced, unique
 from autoaccum.integrations.lightning_effects import Call, SideEffects
-from autoaccum.types import SplitWarning, StepReport
+from autoaccum.types import StepReport
 
 __all__ = ["AutoAccumCallback"]
 
@@ -36,15 +36,6 @@ _SET_ELSEWHERE = {
     "scaler": 'Set `precision="16-mixed"` on Lightning\'s Trainer',
 }
 _BY_HAND = "Call `Accumulator.backward` in `training_step` instead."
-_SKIPS = (
-    "This loss cannot be split exactly: `training_step` returned None for some micro-batches "
-    'only, and they added nothing. Pass `reduction="whole"` to let it decide for the whole batch.'
-)
-_RATES = (
-    "`training_step` changes the learning rate each time that it is called, which is now several "
-    "times a batch. Return the scheduler from `configure_optimizers`, or step it in "
-    "`on_train_batch_start`."
-)
 
 
 class AutoAccumCallback(Callback):
@@ -108,6 +99,7 @@ class _Communicates(ValueError):
 
 
 class _Accumulator(Accumulator):
+    _HAS_LOGS = True
     _HOW_TO_DECLARE = (
         'If it is only a mean over samples, pass `reduction="mean"` to AutoAccumCallback. If they '
         "do not lie along the first dimension, pass `split_batch=`."
@@ -121,6 +113,10 @@ class _Step:
         self._trainer, self._module, self._name = trainer, trainer.lightning_module, name
         self._accumulator = _Accumulator(model, self._loss, **options)
         self._effects = SideEffects(self._module, self._accumulator.budget.memory)
+        # The step reaches these through the Trainer, whose own variables are not followed.
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        for kind, owners in ("optimizer", trainer.optimizers), ("scheduler", schedulers):
+            self._accumulator.roots |= {f"{kind} {i}": own for i, own in enumerate(owners)}
         self._args: tuple[Any, ...] = ()
         plugin = trainer.precision_plugin
         self._precision = getattr(plugin, f"{_CONTEXTS[name]}_step_context")
@@ -133,7 +129,6 @@ class _Step:
         with outside_our_modes():
             call = Call(self._accumulator.reader.read(batch).samples)
         loss = self._run(batch, call)
-        call.scalars = {}  # They would keep the micro-batch's graph alive.
         return loss, [call] * call.samples
 
     def _run(self, batch: Any, call: Call) -> Any:
@@ -163,7 +158,7 @@ class _Step:
             start = sum(strategy.gather(len(outputs))[: strategy.rank])
             calls[0].keep_rows(slice(start, start + len(outputs)))
         with self._precision():
-            return self._effects.commit(calls, report.losses or {"loss": report.loss}, loss)
+            return self._effects.commit(calls, {**report.losses, "loss": report.loss}, loss)
 
 
 class _TrainingStep(_Step):
@@ -174,32 +169,29 @@ class _TrainingStep(_Step):
 
     def __call__(self, batch: Any, *args: Any) -> Any:
         gradients = _PendingGradients(self._trainer, self._scaler)
-        self._rates: list[list[float]] = []  # After each call.
         with self._splitting(batch, args), gradients.collecting():
             report = self._accumulator.backward(batch)
-        if len({bool(call.losses) for call in report.outputs}) > 1:
-            warnings.warn(_SKIPS, SplitWarning, stacklevel=2)
-        if any(rates != self._rates[0] for rates in self._rates):
-            warnings.warn(_RATES, SplitWarning, stacklevel=2)
         return self._commit(report.outputs, report, gradients.stand_in(report.loss))
 
-    def _run(self, batch: Any, call: Call) -> Tensor:
-        with self._effects.deferred(call), self._around_forward():
-            result = self._module.training_step(batch, *self._args)
+    def _run(self, batch: Any, call: Call) -> dict[str, Any]:
+        def step() -> tuple[Any, Tensor | None]:
+            with self._around_forward():
+                result = self._module.training_step(batch, *self._args)
             loss = result.get("loss") if isinstance(result, Mapping) else result
             if result is not None and not isinstance(loss, Tensor):
                 raise TypeError(
                     f"`training_step` returned a {type(result).__name__} without a loss. It must "
                     'return a tensor, a dict with a "loss", or None to skip the batch.'
                 )
-            self._effects.note_result(call, result, loss)
-        rates = (group.get("lr") for o in self._trainer.optimizers for group in o.param_groups)
-        self._rates.append([rate for rate in rates if isinstance(rate, float)])
-        if loss is None:  # The Accumulator needs a loss, and this one adds no gradient.
-            return torch.zeros((), device=self._module.device, requires_grad=True)
-        with outside_our_modes():
-            call.losses = {"loss": loss.detach().flatten()[0].clone()}
-        return loss
+            return result, loss
+
+        loss, named = self._effects.deferred(call, step)
+        if loss is not None:
+            return named | {"loss": loss}
+        # This loss adds no gradient. By the other name, the Accumulator notices if only some
+        # micro-batches are skipped, and then lets the step decide for the whole batch.
+        nothing = torch.zeros((), device=self._module.device, requires_grad=True)
+        return named | {"loss": nothing, "skipped": nothing.detach()}
 
 
 class _EvaluationStep(_Step):
@@ -231,23 +223,10 @@ class _EvaluationStep(_Step):
             module.training = True
         # Made first, since each `.item()` before the "loss" exists would cost another call.
         no_loss = torch.zeros((), device=self._module.device)
-        with self._effects.deferred(call), self._around_forward():
-            result = getattr(self._module, self._name)(batch, *self._args)
-            fields = result if isinstance(result, Mapping) else {"loss": result}
-            for name, value in fields.items():
-                if "loss" in str(name).lower():
-                    call.note_scalar(value)
-            self._effects.note_result(call, result, None)
-        # A callback may monitor any of the scalars. As named losses, they all come out exact.
-        with outside_our_modes():
-            call.losses = {name: _copy_of(value) for name, value in call.scalars.items()}
-        return call.scalars | {"loss": no_loss}
-
-
-def _copy_of(scalar: Tensor | float) -> Tensor:
-    if isinstance(scalar, Tensor):
-        return scalar.detach().clone()
-    return torch.tensor(scalar, dtype=torch.float64)
+        step = getattr(self._module, self._name)
+        with self._around_forward():
+            _, named = self._effects.deferred(call, lambda: (step(batch, *self._args), None))
+        return named | {"loss": no_loss}
 
 
 class _PendingGradients:

@@ -1,12 +1,13 @@
 """Each test compares a run with AutoAccumCallback with Lightning's own unsplit run."""
 
 import pickle
-from collections import defaultdict
+from collections import UserDict
+from itertools import product
 
 import pytest
 import torch
 
-from autoaccum import Auto, SplitWarning, memory_limit
+from autoaccum import Auto, memory_limit
 from tests.support import NO_PROBE, cap, cpu_only, each_device, scaled, scaled_limit
 
 lightning = pytest.importorskip("lightning")
@@ -47,7 +48,7 @@ def test_logs_metrics_lists_and_outputs_count_each_batch_once(grad_accum):
 
 
 def test_a_steady_step_with_logs_and_metrics_runs_once_for_each_micro_batch():
-    sizes = defaultdict(list)
+    sizes = UserDict({key: [] for key in product(("fit", "val"), (0, 1))})
 
     class Counting(Busy):
         def step(self, stage, batch):
@@ -160,8 +161,7 @@ def test_a_step_may_be_skipped():
 
     compare(Skipping)
     compare(Picky)  # A check sends it to whole-batch mode.
-    with pytest.warns(SplitWarning, match="None for some micro-batches"):
-        fit(Picky(), {"grad_accum": 6, "reduction": "mean"})
+    compare(Picky, {"grad_accum": 6, "reduction": "mean"})
 
 
 @cpu_only

@@ -1,11 +1,11 @@
 """What a step leaves behind, compared with Lightning's own unsplit run."""
 
-from collections import Counter
+from collections import Counter, UserList
 
 import pytest
 import torch
 
-from autoaccum import SplitWarning
+from autoaccum import Auto
 from tests.support import NO_PROBE, cap, cpu_only, each_device
 
 lightning = pytest.importorskip("lightning")
@@ -120,17 +120,68 @@ def test_a_counter_of_steps_rises_once_and_one_of_samples_adds_up():
             return self.entropy(batch)[0] * (self.tally["steps"] + self.phase)
 
     split = Counting()
-    cap(split.net, 5)
-    assert_same(fit(split, {"grad_accum": NO_PROBE}), fit(Counting()))
+    assert_same(fit(split, {"grad_accum": Auto(max_microbatch_size=5)}), fit(Counting()))
     assert (split.steps, split.phase, split.samples, split.tally) == (3, 1, 30, {"steps": 3})
 
 
-@cpu_only
-def test_a_scheduler_inside_the_step_warns():
-    class Stepping(Tagger):
-        def training_step(self, batch, batch_idx):
-            self.optimizers().param_groups[0]["lr"] *= 0.9
-            return self.entropy(batch)[0]
+def cool(module, loss, logits, y):
+    module.temp *= 0.9
 
-    with pytest.warns(SplitWarning, match="learning rate each time"):
-        fit(Stepping(), {"grad_accum": 3})
+
+def log_a_part_of_the_loss(module, loss, logits, y):
+    module.log("part", loss)
+    loss += logits.mean() / 10
+
+
+def collect_negatives(module, loss, logits, y):
+    loss += sum(keys.std() for keys in module.kept[-2:]) * logits[:, 0].mean() / 10
+    module.kept.append(logits[:, 0].detach())
+
+
+def feed_and_read_a_metric(module, loss, logits, y):
+    module.mean.update(loss, len(y))
+    module.log("percent", 100 * module.mean.compute())
+
+
+ONE_PASS = {
+    "count": lambda m, loss, logits, y: m.log("tokens", (y >= 0).sum().float()),
+    "sizes": lambda m, loss, logits, y: m.log_dict({"a": loss.item(), "n": y.numel(), "lr": 0.5}),
+    "subset": lambda m, loss, logits, y: m.log("mean", logits[y >= 0].mean()),
+    "perplexity": lambda m, loss, logits, y: m.log("ppl", loss.exp()),
+    "largest": lambda m, loss, logits, y: m.log("largest", logits.abs().max()),
+    "part": log_a_part_of_the_loss,
+    "outputs": lambda m, loss, logits, y: m.kept.append({"y": y, "loss": loss.detach()}),
+    "two entries": lambda m, loss, logits, y: m.kept.extend([loss.item(), logits.mean().item()]),
+}
+ONCE = {
+    "temperature": cool,
+    "scheduler": lambda m, *_: m.lr_schedulers().step(),
+    "rate": lambda m, *_: (g := m.optimizers().param_groups[0]).update(lr=0.9 * g["lr"]),
+    "f1": lambda m, loss, logits, y: m.log("f1", multiclass_f1_score(logits[:, 0], y[:, 0], 3)),
+    "in Python": lambda m, loss, logits, y: m.log("root", (y >= 0).sum().item() ** 0.5),
+    "largest mean": lambda m, loss, logits, y: m.log("largest", logits.mean(0).max()),
+    "classes": lambda m, loss, logits, y: m.kept.append(logits.detach().sum((0, 1))),
+    "tokens": lambda m, loss, logits, y: m.kept.extend(y[y >= 0].tolist()),
+    "negatives": collect_negatives,
+    "running": feed_and_read_a_metric,
+}
+
+
+@pytest.mark.parametrize("name", ONE_PASS | ONCE)
+def test_a_training_step_leaves_what_it_would_unsplit(name):
+    class Effective(Tagger):
+        def __init__(self):
+            super().__init__()
+            self.temp, self.kept, self.mean, self.sizes = 1.0, [], MeanMetric(), UserList()
+
+        def training_step(self, batch, batch_idx):
+            self.sizes.append(len(batch[0]))
+            loss, logits = self.entropy((batch[0] / self.temp, batch[1]))
+            self.effect(self, loss, logits, batch[1])
+            return loss
+
+    plain, split, loaders = Effective(), Effective(), [loader(tagged(36))]
+    plain.effect = split.effect = (ONE_PASS | ONCE)[name]
+    assert_same(fit(split, {"grad_accum": 3}, loaders), fit(plain, None, loaders))
+    torch.testing.assert_close([split.temp, split.kept], [plain.temp, plain.kept])
+    assert name in ONCE or split.sizes[-6:] == [4] * 6

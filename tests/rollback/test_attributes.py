@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from autoaccum import Accumulator, SplitWarning
+from autoaccum import Accumulator
 from autoaccum.model import TrackedModel
 from tests.support import (
     MIB,
@@ -181,13 +181,13 @@ def test_a_frozen_parameter_that_starts_to_change_in_mid_run_is_spared_the_probe
     assert model.count() == 8
 
 
-def test_a_change_of_a_frozen_parameter_that_could_not_be_undone_warns():
+def test_a_change_of_a_frozen_parameter_that_could_not_be_undone_raises():
     model = Stateful("frozen, through data")
-    accumulator = Accumulator(model, toy_loss)
+    accumulator = Accumulator(model, toy_loss, reduction="mean")
     model.active = False
     accumulator.backward(numbers(1, 8))
     model.active, model.cap = True, 4
-    with pytest.warns(SplitWarning, match="`state` of Stateful .* changed it twice"):
+    with pytest.raises(RuntimeError, match=r"`state` of Stateful .* changed it in place"):
         accumulator.backward(numbers(1, 8))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from autoaccum import Accumulator, BatchDoesNotFitError, SplitWarning, TwoStage
+from autoaccum import Accumulator, BatchDoesNotFitError, TwoStage
 from tests.support import MIB, NO_PROBE, Toy, cpu_only, each_device, numbers, on_device, toy_loss
 
 device = each_device()
@@ -49,7 +49,7 @@ def test_a_large_buffer_counts_each_sample_once(write, grad_accum):
 @pytest.mark.parametrize("write", ["new data", "new tensor"])
 def test_a_buffer_may_start_to_be_replaced_in_the_very_step_that_is_retried(write):
     model = Bank(write, active=False)
-    accumulator = Accumulator(model, toy_loss)
+    accumulator = Accumulator(model, toy_loss, reduction="mean")
     for _ in range(3):
         accumulator.backward(numbers(1, 8))
     model.active, model.cap = True, 2
@@ -60,7 +60,7 @@ def test_a_buffer_may_start_to_be_replaced_in_the_very_step_that_is_retried(writ
 @pytest.mark.parametrize("write", WRITES)
 def test_a_buffer_that_starts_to_change_in_mid_run_is_noticed(write):
     model = Bank(write, active=False)
-    accumulator = Accumulator(model, toy_loss)
+    accumulator = Accumulator(model, toy_loss, reduction="mean")
     accumulator.backward(numbers(1, 8))
     model.active = True
     for model.cap in [None] * 8 + [2]:
@@ -69,12 +69,12 @@ def test_a_buffer_that_starts_to_change_in_mid_run_is_noticed(write):
 
 
 @pytest.mark.parametrize("write", ["in place", "through data"])
-def test_a_change_that_could_not_be_undone_warns_once(write):
+def test_a_change_that_could_not_be_undone_raises_once(write):
     model = Bank(write, active=False)
     accumulator = Accumulator(model, toy_loss, reduction="mean")
     accumulator.backward(numbers(1, 8))
     model.active, model.cap = True, 4
-    with pytest.warns(SplitWarning, match="`bank` of Bank .* changed it twice"):
+    with pytest.raises(RuntimeError, match=r"`bank` of Bank .* changed it in place"):
         accumulator.backward(numbers(1, 8))
     before, model.cap = model.bank[-1].item(), 1
     accumulator.backward(numbers(1, 8))
@@ -84,7 +84,7 @@ def test_a_change_that_could_not_be_undone_warns_once(write):
 @pytest.mark.parametrize("write", ["in place", "through data", "new data"])
 def test_what_the_user_writes_between_steps_survives_a_retry(write):
     model = Bank(write, active=False)
-    accumulator = Accumulator(model, toy_loss)
+    accumulator = Accumulator(model, toy_loss, reduction="mean")
     accumulator.backward(numbers(1, 8))
     model.write(model, 5)
     model.cap = 2
@@ -143,7 +143,7 @@ def test_the_cpus_meter_counts_the_copy_of_a_changing_buffer_and_no_other():
 def test_a_late_write_through_data_is_told_soon_where_every_step_rolls_back():
     model = Bank("through data", active=False)
     accumulator = Accumulator(model, TwoStage(Bank.__call__, lambda m, y: y.var()), grad_accum=2)
-    with pytest.warns(SplitWarning, match="changed it twice"):
+    with pytest.raises(RuntimeError, match="changed it in place"):
         for step in range(128):
             model.active = step > 70
             accumulator.backward(numbers(1, 4))

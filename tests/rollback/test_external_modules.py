@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections import UserList
 
 import pytest
 import torch
@@ -119,7 +120,7 @@ def test_a_stream_that_raises_undoes_a_module_met_in_its_second_batch():
 
     read = []
     with pytest.raises(LookupError):
-        Accumulator(Toy(), loss).backward_all(loader())
+        Accumulator(Toy(), loss, reduction="mean").backward_all(loader())
     assert counter.seen == counter.rows == 0
 
 
@@ -165,11 +166,11 @@ def test_a_discriminator_that_is_dropped_is_freed():
 
 
 def test_the_modules_of_loaders_metrics_and_other_threads_are_left_alone():
-    other = Counter()
+    others = UserList([Counter()])  # The loss's own variables would be rolled back.
     norm = on_device(nn.BatchNorm1d(1).double())
 
     def loss(model, x):
-        thread = threading.Thread(target=lambda: calls.append(len(other(x))))
+        thread = threading.Thread(target=lambda: calls.append(len(others[0](x))))
         thread.start(), thread.join()
         return toy_loss(model, x)
 
@@ -177,12 +178,12 @@ def test_the_modules_of_loaders_metrics_and_other_threads_are_left_alone():
         for _ in range(2):
             yield norm(on_device(numbers(1, 8)[:, None])).detach()
 
-    calls = []
+    calls = UserList()
     accumulator = Accumulator(Toy(cap=4), loss)
     accumulator.backward_all(loader())
     accumulator.evaluate(loader(), lambda outputs, _: norm(on_device(outputs)))
     assert norm.num_batches_tracked == 6
-    assert other.rows == sum(calls)
+    assert others[0].rows == sum(calls)
 
 
 @not_emulated

@@ -299,9 +299,9 @@ def test_a_flag_is_noticed_though_an_even_number_of_calls_puts_it_back():
 
 
 def test_state_that_does_not_fit_in_one_call_is_refused():
-    model = mlp()
-    (loss, calls), _ = annealing_counter(model), cap(model, 4)
-    with pytest.raises(BatchDoesNotFitError, match="each call changes `calls`"):
+    model = nn.Sequential(mlp(), Averaging(3).double())
+    (loss, calls), _ = annealing_counter(model), cap(on_device(model)[1], 4)
+    with pytest.raises(BatchDoesNotFitError, match=r"each call changes `Averaging.average`"):
         Accumulator(model, loss, grad_accum=NO_PROBE).backward(classification(12))
     assert calls() == 0
 
