@@ -1,5 +1,6 @@
 """The Accumulator: puts a step together for each call. The retry loop is in `step.py`."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoaccum import state as saved
-from autoaccum._torch import eval_mode, with_gradients
+from autoaccum._torch import NOTHING, eval_mode, with_gradients
 from autoaccum.accumulate import Stream, Train
 from autoaccum.attempt import Backward, Mode, Pass, Result
 from autoaccum.batch.layout import SplitBatch
@@ -21,6 +22,7 @@ from autoaccum.distributed.samplers import without_padding
 from autoaccum.evaluate import Evaluate, OnOutputs, hand_over
 from autoaccum.interrupts import HeldInterrupts
 from autoaccum.layers.checkpointing import CannotSave
+from autoaccum.loss.means import AnnouncedWrites
 from autoaccum.loss.objective import ComputeLoss, Objective, choose_loss
 from autoaccum.loss.record import LOSS
 from autoaccum.memory.budget import Budget
@@ -205,6 +207,18 @@ class Accumulator:
             if not (higher := search.levels_above(level)):
                 return
             level = higher[0]
+
+    @contextlib.contextmanager
+    def rolled_back(self) -> Iterator[None]:
+        """Surrounds an adapter's own call of the loss, which is to leave no trace."""
+        is_stateful = any(task.facts.stateful for task in self._tasks.values())
+        with self._model:
+            before = self._model.snapshot()
+            try:
+                with AnnouncedWrites() if is_stateful else NOTHING:
+                    yield
+            finally:
+                before.restore()
 
     def findings(self) -> str:
         """In words, how training runs its loss."""

@@ -45,7 +45,7 @@ class StateRule:
         return CLOSED["batches"] if len(plan.cuts) > 1 else None
 
     def watching_writes(self, plan: Plan, start: Snapshot) -> _torch.Context:
-        """Surrounds an attempt. It slows every torch call down, so only large buffers get it."""
+        """Surrounds an attempt. It slows every torch call down, so few models get it."""
         is_worth_it = plan.mode is not Mode.UNSPLIT and start.buffers.has_unsaved_state
         return AnnouncedWrites() if is_worth_it else _torch.NOTHING
 

@@ -15,7 +15,7 @@ class BatchDoesNotFitError(torch.OutOfMemoryError):
 
 
 class SplitWarning(UserWarning):
-    """A split step may not give the update of the unsplit batch."""
+    """A step cannot be split, so it runs whole."""
 
 
 @dataclass(frozen=True)

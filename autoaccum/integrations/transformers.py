@@ -37,7 +37,12 @@ from autoaccum.integrations.transformers_batches import (
     with_known_masks,
     with_sample_rows,
 )
-from autoaccum.integrations.transformers_effects import Call, Received, SideEffects
+from autoaccum.integrations.transformers_effects import (
+    Call,
+    Received,
+    SideEffects,
+    users_attributes,
+)
 from autoaccum.integrations.transformers_inference import (
     Inference,
     ModelStandIn,
@@ -45,7 +50,6 @@ from autoaccum.integrations.transformers_inference import (
     in_the_trainers_terms,
     without_cache,
 )
-from autoaccum.rollback.rng import RNGState
 from autoaccum.types import SplitWarning, TwoStage
 
 __all__ = ["AutoAccumTrainer"]
@@ -188,6 +192,10 @@ class AutoAccumTrainer(transformers.Trainer):
         self._counted = (super()._get_num_items_in_batch(*args, **kwargs),)
         return self._counted[0]
 
+    def _users_attributes(self) -> set[str]:
+        """Those that a step watches as state. `SideEffects` takes care of the libraries' own."""
+        return users_attributes(self) | {"compute_loss_func"}
+
     def _counts_itself(self, keywords: dict[str, Any]) -> bool:
         """Whether a subclass has made `num_items_in_batch` in its own `get_batch_samples`."""
         return keywords.get("num_items_in_batch") is not self._counted[0]
@@ -292,6 +300,7 @@ class _SplitLoss:
         kind = _PairsAccumulator if self._has_pairs else TrainersAccumulator
         self._accumulator = kind(model, **{"compute_loss": self._recorded, **options})
         self._effects = SideEffects(trainer, self._accumulator.strategy)
+        self._accumulator.roots |= {"trainer": trainer, "the trainer": self._effects.signals}
         # It does in training, and in an evaluation only under FSDP2.
         self.adds_up_ranks = self._accumulator.strategy.size > 1
         self._keywords: dict[str, Any] = {}  # For the trainer's `compute_loss`.
@@ -379,7 +388,7 @@ class _SplitLoss:
         trainer, device = self._trainer, self._trainer.args.device
         with outside_our_modes():
             if self._counts_itself:
-                with self._effects.deferred(Call()):
+                with self._effects.deferred(Call(), {}):
                     count = trainer.get_batch_samples(iter([inputs]), 1, device)[1]
             else:
                 count = trainer._get_num_items_in_batch([inputs], device)
@@ -393,16 +402,18 @@ class _SplitLoss:
     def _on_one_sample(self, data: Any, call: Call, received: Received) -> Any:
         model, batch = self._trainer.model, self._accumulator.reader.read(data)
         device, mode = self._accumulator.budget.memory.device, model.training
-        rows, rng = slice(0, batch.samples if batch.refusal else 1), RNGState([device])
-        try:
-            with with_gradients(), torch.no_grad(), uncompiled(), eval_mode(model):
-                # TRL picks its log by `model.training`. BatchNorm layers stay in eval mode.
-                model.training = mode
-                with self._without_ddp():
-                    sample = batch.on_device(rows, device, duplicate=True)
-                    return self._loss(sample, call, received)[0]
-        finally:
-            rng.restore()
+        rows = slice(0, batch.samples if batch.refusal else 1)
+        with (
+            self._accumulator.rolled_back(),
+            with_gradients(),
+            torch.no_grad(),
+            uncompiled(),
+            eval_mode(model),
+            self._without_ddp(),
+        ):
+            # TRL picks its log by `model.training`. BatchNorm layers stay in eval mode.
+            model.training = mode
+            return self._loss(batch.on_device(rows, device, duplicate=True), call, received)[0]
 
     def _without_ddp(self) -> contextlib.AbstractContextManager[None]:
         """Bypasses DDP, whose forward pass communicates, in case the loss holds the wrapper."""

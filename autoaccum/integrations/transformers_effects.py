@@ -4,6 +4,9 @@ A trainer that works on several ranks gathers what its metrics are made of. So m
 treated as ranks: each call only records what it would send, and what it changes on the trainer is
 taken back. Then the loss runs once more, on one sample, and receives what all calls have recorded.
 The trainer's own code thus logs the whole step.
+
+That is for the attributes of the libraries' trainers. Those that a user's subclass adds are state
+like any other, which the Accumulator watches.
 """
 
 import contextlib
@@ -14,7 +17,7 @@ import warnings
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,7 +28,7 @@ from autoaccum.batch.containers import detached, map_tensors, moved, on_host
 from autoaccum.batch.merge import joined
 from autoaccum.distributed.strategy import Failure, Strategy
 from autoaccum.integrations.common import is_integer, is_scalar, replaced, weighted_mean
-from autoaccum.types import SplitWarning
+from autoaccum.rollback.variables import assigned_attributes
 
 Path = tuple[Any, ...]  # The name of a trainer's attribute, and the keys below it.
 Changes = dict[Path, Any]  # The new values.
@@ -39,8 +42,8 @@ _LOGGED = "_logged_in_loss"  # While a loss runs, the attribute that takes what 
 _LARGEST_DICT = 1000  # A larger one holds data, and is too slow to copy for every call.
 _MISSING: Any = object()
 _GATHERS = (
-    "The evaluation loss is not exact: it depends on a value that `compute_loss` gathers from all "
-    "ranks, and each rank evaluates by itself. Evaluate in one process for the exact value."
+    "The evaluation loss cannot be exact: it depends on a value that `compute_loss` gathers from "
+    "all ranks, and each rank evaluates by itself. Evaluate in one process, after training."
 )
 _APPROXIMATE = (
     "What `compute_loss` logs or counts is only merged over micro-batches, since it raised {} when "
@@ -109,10 +112,20 @@ def _site_of(caller: FrameType, visits: Counter[tuple[str, int]]) -> Site:
     return *line, visits[line] - 1
 
 
+def users_attributes(trainer: Any) -> set[str]:
+    libraries, users = assigned_attributes(trainer.__class__)
+    return (vars(trainer).keys() | users) - libraries - {_LOGGED, *_DATA}
+
+
+class _Inexact(ValueError):
+    """No log, but a loss, would be wrong."""
+
+
 class SideEffects:
     def __init__(self, trainer: Any, strategy: Strategy) -> None:
         self._trainer, self._strategy = trainer, strategy
         self._is_gathered: dict[Path, bool] = {}  # Whether it is made from gathered values.
+        self.signals = SimpleNamespace()  # The Accumulator watches these counters as state.
 
     @contextlib.contextmanager
     def deferred(self, call: Call, received: Received | None = None) -> Iterator[Any]:
@@ -130,6 +143,19 @@ class SideEffects:
             _taken_back(trainer) as call.changes,
         ):
             yield silent
+        if received is None and call.changes:
+            self._give_back_users_changes(call)
+
+    def _give_back_users_changes(self, call: Call) -> None:
+        names = users_attributes(self._trainer)
+        own = {path: value for path, value in call.changes.items() if path[0] in names}
+        if call.sent and self._trainer.args.world_size > 1:
+            # They may need the other ranks' values, so they wait. The step still has to run once.
+            for name, *_ in own:
+                setattr(self.signals, name, getattr(self.signals, name, 0) + 1)
+        else:
+            _apply(self._trainer, own)
+            call.changes = {path: value for path, value in call.changes.items() if path not in own}
 
     def commit(self, calls: Sequence[Call], loss: Tensor, is_whole: bool, again: Again) -> None:
         """`again` runs the loss on one sample. With `is_whole`, a call saw all ranks' samples."""
@@ -169,7 +195,7 @@ class SideEffects:
             loss = again(last := Call(), received)
             if ranks.any(received and not last.changes.keys() <= self._is_gathered.keys()):
                 self._find_gathered(last.changes, loss, received, again)
-        except SplitWarning:
+        except _Inexact:
             raise
         except Exception as error:  # The gradient is complete, and a log is not worth the run.
             last = Call()
@@ -205,8 +231,7 @@ class SideEffects:
             for path, value in changes.items():
                 self._is_gathered[path] |= not _is_same(value, call.changes.get(path))
             if misses_ranks and not torch.allclose(loss, other, 1e-2, equal_nan=True):
-                warnings.warn(_GATHERS, SplitWarning, stacklevel=2)
-                misses_ranks = False
+                raise _Inexact(_GATHERS)
 
 
 @contextlib.contextmanager

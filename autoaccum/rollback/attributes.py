@@ -158,7 +158,6 @@ def _put_back(now: dict[str, Any], saved: Any, stand_ins: Mapping[int, Tensor] |
     if stand_ins or not _is_same(now, saved):
         for key in now.keys() - saved.keys():  # Never empty: other threads may be reading.
             del now[key]
-        kept = {key: value for key, value in saved.items() if value is not _AS_IT_IS}
-        now.update(
-            {k: with_stand_ins(stand_ins, v) for k, v in kept.items()} if stand_ins else kept
-        )
+        for key, value in saved.items():
+            if value is not _AS_IT_IS:
+                now[key] = with_stand_ins(stand_ins, value) if stand_ins else value

@@ -25,7 +25,7 @@ from autoaccum.memory.devices import available_ram
 from autoaccum.memory.oom import outlasting_oom
 from autoaccum.memory.tracker import bytes_of, uncounted
 from autoaccum.rollback.attributes import SavedAttributes, is_sharded
-from autoaccum.rollback.variables import Change, is_users
+from autoaccum.rollback.variables import Change, may_write
 
 _SMALL = 4096  # Elements.
 _SHARE_OF_HOST = 1 / 8  # Of its free RAM, for a comparison. Every rank takes its own.
@@ -190,8 +190,15 @@ class SavedBuffers:
 
     @property
     def has_unsaved_state(self) -> bool:
-        """Whether a module of the user's has a large buffer that only `before_write` can save."""
-        return any(type(own.buffer) is Tensor and is_users(own.key[0]()) for own in self._uncopied)
+        """Whether a module may write to a buffer in a way that only `before_write` would save or
+        notice: at all to a large one, or through `.data` to any."""
+        kinds: set[Any] = {
+            (type(own.key[0]()), True) for own in self._watched if type(own.tensor) is Tensor
+        }
+        kinds |= {
+            (type(own.key[0]()), False) for own in self._uncopied if type(own.buffer) is Tensor
+        }
+        return any(may_write(*kind) for kind in kinds)
 
     def changes(self) -> dict[str, Change]:
         """The variables that have changed since they were saved or restored, by their names."""

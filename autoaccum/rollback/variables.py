@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import dis
 import functools
+import itertools
 import numbers
 import operator
 import random
@@ -36,6 +37,7 @@ _MOST_ENTERED = 64  # Items of one container.
 _MOST_COPIED = 4096  # Of a longer list or dict, only additions are noticed and undone.
 _MOST_HOLDERS = 2000
 
+_CHOOSER = "_users_attributes"  # A method by which an adapter's class keeps the others to itself.
 _PLAIN_OBJECTS = (types.SimpleNamespace, argparse.Namespace, LRScheduler)
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
@@ -288,7 +290,9 @@ class SavedVariables:
             self._long.append((name, items))
 
     def _enter_object(self, name: str, value: Any) -> None:
-        if type(attributes := getattr(value, "__dict__", None)) is dict:
+        if hasattr(type(value), _CHOOSER):
+            self._note(_Variables(f"{name}.", vars(value), getattr(value, _CHOOSER)()))
+        elif type(attributes := getattr(value, "__dict__", None)) is dict:
             self._holders.append(_Container(name, attributes, are_attributes=True))
             self._waiting += [(f"{name}.{key}", own) for key, own in attributes.items()]
         if slots := getattr(type(value), "__slots__", ()):
@@ -367,13 +371,42 @@ def _function_of(member: Any) -> types.FunctionType | None:
     return member if type(member) is types.FunctionType else None
 
 
-def is_users(value: object) -> bool:
-    return not _is_library(type(value).__module__)
+@functools.lru_cache(maxsize=16)
+def assigned_attributes(kind: Any) -> tuple[frozenset[str], frozenset[str]]:
+    """What its methods assign to `self`: those of libraries, and the user's."""
+    found: dict[bool, set[str]] = {True: set(), False: set()}
+    for base in kind.__mro__:
+        for function in filter(None, map(_function_of, vars(base).values())):
+            steps = itertools.pairwise(dis.get_instructions(function))
+            stores = (
+                (load.argval, own.argval) for load, own in steps if own.opname == "STORE_ATTR"
+            )
+            # From Python 3.13 on, one instruction may load two variables.
+            names = (n for o, n in stores if (o[-1] if type(o) is tuple and o else o) == "self")
+            found[_is_library(base.__module__)].update(names)
+    return frozenset(found[True]), frozenset(found[False])
+
+
+@functools.lru_cache(maxsize=256)
+def may_write(kind: Any, is_through_data: bool) -> bool:
+    """Whether the user's methods of a class have anything like `x.add_(y)`, `x[i] = y` or `x += y`,
+    or, if only writes that leave no trace in a tensor's version are asked for, `x.data`."""
+    methods = (function for _, _, own in _contents_of(kind) for function in own if function)
+    steps = [step for function in methods for step in dis.get_instructions(function)]
+    names = {step.argval for step in steps if step.opcode in dis.hasname}
+    if is_through_data or "data" in names:
+        return "data" in names
+    return any(name.endswith("_") for name in names) or any(
+        step.opname.startswith(("STORE_SUBSCR", "STORE_SLICE", "INPLACE_"))
+        or (step.opname == "BINARY_OP" and step.argrepr.endswith("="))
+        for step in steps
+    )
 
 
 def _is_enterable(kind: type, is_own: bool) -> bool:
     if kind.__module__.startswith("autoaccum."):
-        return dataclasses.is_dataclass(kind)  # Such as a `TwoStage`, which holds the user's code.
+        # Such as a `TwoStage` or a trainer, which hold the user's code.
+        return dataclasses.is_dataclass(kind) or hasattr(kind, _CHOOSER)
     return is_own or not _is_library(kind.__module__) or issubclass(kind, _PLAIN_OBJECTS)
 
 

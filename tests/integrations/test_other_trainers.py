@@ -1,5 +1,7 @@
 """`class Mine(AutoAccumTrainer, Other)` against `Other`, under a limit that `Other` exceeds."""
 
+from collections import UserList
+
 import pytest
 import torch
 
@@ -37,7 +39,7 @@ def test_a_steady_step_takes_one_pass_and_one_call_for_its_logs(
     trainer = make(
         tmp_path, {"grad_accum": 2}, 12 // joined, rows, gradient_accumulation_steps=joined
     )
-    real, calls = trainer.compute_loss, []
+    real, calls = trainer.compute_loss, UserList()
 
     def counting(*args, **kwargs):
         calls.append(trainer.state.global_step)

@@ -1,4 +1,5 @@
 import copy
+from collections import UserList, deque
 from functools import partial
 
 import pytest
@@ -149,7 +150,7 @@ def test_the_other_trainers_hooks_run_as_often_as_without_a_split(tmp_path):
 
 @pytest.mark.parametrize("joined", [1, 2])
 def test_a_steady_step_calls_the_loss_once_for_each_micro_batch(joined, tmp_path):
-    calls = []
+    calls = UserList()
 
     class Counting(transformers.Trainer):
         def compute_loss(self, *args, **kwargs):
@@ -209,10 +210,8 @@ def test_what_compute_loss_logs_is_logged_once_a_step(grad_accum, joined, tmp_pa
 
 def test_a_loss_that_cannot_run_once_more_for_its_logs_still_trains(tmp_path):
     class Demanding(transformers.Trainer):
-        tokens = 0
-
         def compute_loss(self, model, inputs, **kwargs):
-            self.tokens += int(inputs["attention_mask"].sum())
+            self.log({"tokens": int(inputs["attention_mask"].sum())})
             loss = super().compute_loss(model, inputs, **kwargs)
             if not any(module.training for module in model.children()):
                 raise RuntimeError("This is a training loss.")
@@ -220,7 +219,62 @@ def test_a_loss_that_cannot_run_once_more_for_its_logs_still_trains(tmp_path):
 
     with pytest.warns(UserWarning, match="only merged"):
         split, stock = assert_runs_alike(Demanding, tmp_path, {"grad_accum": 3})
-    assert split.tokens == stock.tokens
+    got, expected = ([log.get("tokens") for log in t.state.log_history] for t in (split, stock))
+    assert got == expected
+
+
+def test_a_subclass_changes_its_own_state_once_a_step(tmp_path):
+    class Annealing(transformers.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.weight, self.best, self.earlier = 1.0, torch.inf, torch.zeros(1)
+
+        def compute_loss(self, model, inputs, **kwargs):
+            loss = super().compute_loss(model, inputs, **kwargs)
+            self.weight *= 0.9
+            self.best = min(self.best, loss.item())
+            self.earlier = torch.cat([self.earlier, loss.detach().float()[None]])
+            self.log({"weight": self.weight})
+            return loss * self.weight
+
+    split, stock = assert_runs_alike(Annealing, tmp_path, {"grad_accum": 3})
+    torch.testing.assert_close(*([t.weight, t.best, t.earlier] for t in (split, stock)))
+
+
+def test_a_loss_function_changes_its_closure_once_a_step(tmp_path):
+    def run(kind):
+        def loss(outputs, labels, num_items_in_batch):
+            recent.append(len(labels))
+            return per_token(outputs, labels, num_items_in_batch) / len(recent)
+
+        torch.manual_seed(0)
+        recent, model, samples = deque(), build("GPT2LMHeadModel"), samples_of(text(24))
+        args = training_arguments(tmp_path, 12)
+        return logged_losses(
+            kind(model, args, train_dataset=samples, compute_loss_func=loss)
+        ), recent
+
+    losses, recent = run(partial(AutoAccumTrainer, accumulator_kwargs={"grad_accum": 3}))
+    assert losses == pytest.approx(run(transformers.Trainer)[0], rel=FLOAT32)
+    assert list(recent) == [12, 12]
+
+
+def test_a_list_of_outputs_on_the_trainer_stays_in_one_pass(tmp_path):
+    sizes = UserList()
+
+    class Keeping(transformers.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.kept = []
+
+        def compute_loss(self, model, inputs, **kwargs):
+            sizes.append(len(inputs["input_ids"]))
+            self.kept.append(inputs["input_ids"])
+            return super().compute_loss(model, inputs, **kwargs)
+
+    split, stock = assert_runs_alike(Keeping, tmp_path, {"grad_accum": 3})
+    torch.testing.assert_close(split.kept, stock.kept)
+    assert sizes[-3:] == [4, 4, 4]
 
 
 def test_a_count_of_the_other_trainers_own_is_kept(tmp_path):

@@ -151,6 +151,10 @@ def buffer_that_averages(model, size=3, start=0):
     return lambda model, batch: loss_of(model(batch[0]), batch), lambda: model[-1].average
 
 
+def small_buffer_that_starts_late(model):
+    return buffer_that_averages(model, start=3)
+
+
 def large_buffer_that_starts_late(model):
     return buffer_that_averages(model, size=5000, start=3)
 
@@ -236,7 +240,7 @@ STATEFUL = [
     *(setting_in_a_module_of_python, correct_answers, history_of_losses, best_loss),
     *(buffer_that_averages, large_buffer_that_starts_late, momentum_teacher, teacher_in_place),
     *(teacher_as_tensors, target_network, scheduler_in_the_loss, hook_that_bites_late),
-    *(flag_that_flips, long_list_of_averages),
+    *(flag_that_flips, long_list_of_averages, small_buffer_that_starts_late),
 ]
 
 
