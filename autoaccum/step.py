@@ -613,7 +613,8 @@ class Step:
                 batch.merge_documents()
             search.begin(search.batches, facts)
             return Learned(note=f"A packed row is not cut into documents, because {doubt.reason}.")
-        if self._objective and self._objective.has_logs and not facts.logs_need_batch:
+        objective = self._objective
+        if objective and objective.has_logs and not (facts.logs_need_batch or objective.reduction):
             # The doubt may be about a log alone, for which no rank needs another's samples.
             return Learned({"logs_need_batch": True})
         if facts.whole_batch is None:

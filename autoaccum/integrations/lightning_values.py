@@ -128,9 +128,8 @@ class Holder:
         elif type(value) is float and (node := _escaped_from(recorder, value)):
             source = node.value
         elif growth := self._note(site, value):
-            is_size = growth is Growth.PROPORTIONAL or (
-                Growth.PROPORTIONAL in growth and value == self._samples
-            )
+            may_be_size = value == self._samples or Growth.CONSTANT not in growth
+            is_size = may_be_size and Growth.PROPORTIONAL in growth
             scalar.rule = Growth.PROPORTIONAL if is_size else Growth.CONSTANT
             return scalar
         scalar.rule = name = f"step/{site}"

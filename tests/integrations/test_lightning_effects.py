@@ -151,9 +151,9 @@ ONE_PASS = {
     "largest": lambda m, loss, logits, y: m.log("largest", logits.abs().max()),
     "part": log_a_part_of_the_loss,
     "outputs": lambda m, loss, logits, y: m.kept.append({"y": y, "loss": loss.detach()}),
-    "two entries": lambda m, loss, logits, y: m.kept.extend([loss.item(), logits.mean().item()]),
 }
 ONCE = {
+    "two entries": lambda m, loss, logits, y: m.kept.extend([loss.item(), logits.mean().item()]),
     "temperature": cool,
     "scheduler": lambda m, *_: m.lr_schedulers().step(),
     "rate": lambda m, *_: (g := m.optimizers().param_groups[0]).update(lr=0.9 * g["lr"]),

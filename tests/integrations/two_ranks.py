@@ -107,6 +107,11 @@ def with_the_callback(folder, rank):
         def validation_step(self, batch, batch_idx):
             self.log("ranks", float(len(self.all_gather(batch[1]))))
 
+    class Logging(Tagger):
+        def training_step(self, batch, batch_idx):
+            self.log("own", self.figure(batch[1]).float())
+            return self.entropy(batch)[0]
+
     def on_two_ranks(module, **settings):
         strategy = DDPStrategy(gradient_as_bucket_view=True)
         settings |= {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
@@ -123,6 +128,11 @@ def with_the_callback(folder, rank):
         tokens = (data[1] >= 0).sum()
         assert module.meters["fit"]["running"].compute() == tokens
         assert kind is Coupled or seen[-1][1]["fit tokens_epoch"] == tokens
+    for figure in torch.sum, lambda labels: labels.double().std():
+        (module := Logging()).figure = figure
+        update, seen = on_two_ranks(module)
+        assert relative_error(update, fit(Tagger(), None, [loader(data)])[0]) <= 1e-9
+        assert seen[3][1]["own"] == pytest.approx(figure(own[1][-6:]).item())
     with pytest.warns(UserWarning, match="not split, since it talks"):
         assert on_two_ranks(GatheringInValidation())[1][-1][1]["ranks"] == 2
     with pytest.raises(ValueError, match="talks to the other ranks"):
