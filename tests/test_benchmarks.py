@@ -47,6 +47,7 @@ def in_own_process(name, folder):
         ("lengths", True),
         ("flat_memory", False),
         ("checks", False),
+        ("state", False),
     ],
 )
 def test_a_benchmark_prints_and_saves_a_verdict(name, plots, tmp_path, capsys):
