@@ -4,6 +4,7 @@ import copy
 import logging
 import random
 import weakref
+from collections import UserList
 from pathlib import Path
 
 import numpy as np
@@ -160,7 +161,7 @@ def test_replaced_and_resized_buffers_are_rolled_back(device):
             return super().forward(x)
 
     model = Counting()
-    Accumulator(model, toy_loss).backward(numbers(1, 8))
+    Accumulator(model, toy_loss, reduction="mean").backward(numbers(1, 8))
     assert (model.seen, len(model.log)) == (8, 4)
 
 
@@ -240,7 +241,7 @@ def test_an_oom_in_backward_frees_the_branches_that_it_had_not_reached():
     def _raise(error):
         raise error
 
-    activations, alive = [], []
+    activations, alive = UserList(), UserList()
     Accumulator(Toy(), loss, grad_accum=NO_PROBE, reduction="sum").backward(numbers(1, 8))
     assert alive == [False] * 3
 
@@ -328,7 +329,7 @@ def test_micro_batches_of_one_are_avoided_where_memory_allows(samples):
 
 
 def test_an_ambiguous_error_gets_a_few_retries_and_is_then_raised():
-    errors = []
+    errors = UserList()
 
     def loss(model, x):
         errors.append(RuntimeError("Unable to find a valid cuDNN algorithm to run convolution"))

@@ -1,5 +1,6 @@
 """Counts the shapes that a small Llama is given. It uses no clock, so an emulator will do."""
 
+from collections import UserList
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ STEPS, ROWS, MEDIAN = 1000, 64, 200
 def count_shapes(run: Run, is_full_width: bool) -> Row:
     """In four parts or more, of rows that are padded to 1,024 or to their longest."""
     model: Any = llama(run).to(run.device)
-    shapes: list[tuple[int, ...]] = []
+    shapes = UserList[tuple[int, ...]]()  # A list would be state of the loss.
     is_planned = False
 
     def loss(model: nn.Module, batch: Batch) -> Tensor:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import random
 import types
+from collections import UserList
 
 import numpy as np
 import pytest
@@ -51,9 +52,9 @@ class Cutter:
         return model.w * 1
 
     def __call__(self, batch):
-        self.seen = []
+        self.seen = UserList()
         self.accumulator.backward(batch)
-        return self.seen
+        return list(self.seen)
 
 
 def images(count, channels=3, ragged=True):

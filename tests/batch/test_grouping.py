@@ -1,6 +1,7 @@
 """Trimmed micro-batches come in a few shapes, chosen by what they cost. Their checks are cheap."""
 
 import time
+from collections import UserList
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,12 @@ class Run:
     """Each step is compared with plain PyTorch."""
 
     def __init__(self, model=None, loss=next_token, tolerance=1e-9):
-        self.model, self.loss, self.tolerance, self.calls = model or Reader(), loss, tolerance, []
+        self.model, self.loss, self.tolerance, self.calls = (
+            model or Reader(),
+            loss,
+            tolerance,
+            UserList(),
+        )
         self.accumulator = Accumulator(self.model, self._noting)
 
     def _noting(self, model, batch):
@@ -185,7 +191,7 @@ def test_a_delay_that_is_longer_than_its_step_is_explained(monkeypatch, caplog):
         clock[0] += 2.0
         return next_token(model, batch)
 
-    clock = [0.0]
+    clock = UserList([0.0])
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(messages, "_NOTICEABLE", 1.0)
     accumulator = Accumulator(Reader(), loss)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import UserList
 
 import numpy as np
 import pytest
@@ -88,7 +89,7 @@ def run(loss, batch, model=None, reference=None, method="backward", **options):
         shapes.append(tuple((batch if isinstance(batch, dict) else batch[0])["input_ids"].shape))
         return loss(model, batch)
 
-    model, shapes = model or Reader(), []
+    model, shapes = model or Reader(), UserList()
     expected = unsplit(model, reference or loss, batch)
     accumulator = Accumulator(model, noting, **options)
     for _ in range(4):

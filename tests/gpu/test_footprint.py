@@ -1,5 +1,7 @@
 """What a step holds on the card, launches there and waits for, beside what a plain loop does."""
 
+from collections import UserList
+
 import pytest
 import torch
 from torch import nn
@@ -48,7 +50,7 @@ def test_a_changing_buffer_with_no_room_for_a_copy_is_saved_on_the_host():
     accumulator = Accumulator(model, grad_accum=3, memory_limit=limit(64))
     for _ in range(2):
         accumulator.backward(batch)
-    assert model.queue[-1] == 6
+    assert model.queue[-1] == 2
 
 
 @pytest.mark.parametrize("outputs_mib", [160, 400])
@@ -88,7 +90,7 @@ def test_a_pinned_batch_is_split_no_finer_than_an_unpinned_one(grad_accum):
 
 
 def test_with_room_to_spare_one_part_is_copied_ahead_and_no_more():
-    model, held = nn.Linear(MIB // 8, 1).double().to(CUDA), []
+    model, held = nn.Linear(MIB // 8, 1).double().to(CUDA), UserList()
     x = torch.randn(48, MIB // 8, dtype=torch.float64).pin_memory()
 
     def loss(model, x):

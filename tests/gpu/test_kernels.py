@@ -1,6 +1,7 @@
 """CUDA graphs, cuDNN's own random state, and kernels that refuse large inputs."""
 
 import copy
+from collections import UserList
 
 import pytest
 import torch
@@ -68,7 +69,7 @@ class Recurrent(nn.Module):
 
 @pytest.mark.real_card
 def test_a_replayed_lstm_draws_the_same_dropout_mask():
-    model, x, seen = Recurrent().to(CUDA), torch.randn(8, 5, 4), []
+    model, x, seen = Recurrent().to(CUDA), torch.randn(8, 5, 4), UserList()
     model(x.to(CUDA))  # cuDNN's own state now exists, and has moved on from its seed.
 
     def encode(model, x):

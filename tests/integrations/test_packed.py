@@ -1,5 +1,7 @@
 """A row of packed documents is cut between them."""
 
+from collections import UserList
+
 import pytest
 import torch
 
@@ -37,7 +39,7 @@ def test_thirty_two_documents_train_in_the_memory_of_eight():
 
 
 def test_the_parts_are_equal_in_tokens_and_have_bounds_of_their_own():
-    model, seen = build("LlamaForCausalLM", use_cache=False), []
+    model, seen = build("LlamaForCausalLM", use_cache=False), UserList()
     batch = packed([20, 5, 5, 4, 6, 9, 11], return_flash_attn_kwargs=True, return_seq_idx=True)
     report = Accumulator(model, noting(seen), grad_accum=3).backward(batch)
     assert_matches(report, model, unsplit(model, own_loss, batch), FLOAT32)

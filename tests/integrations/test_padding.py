@@ -1,5 +1,7 @@
 """Transformers' own models on padded rows: trimmed where that is exact, and else left alone."""
 
+from collections import UserList
+
 import pytest
 import torch
 
@@ -49,7 +51,7 @@ def test_a_model_is_trimmed_only_where_its_update_stays(name, make, is_trimmed):
         shapes.append({key: rows.shape[-1] for key, rows in batch.items() if rows.ndim == 2})
         return own_loss(model, batch)
 
-    model, batch, shapes = build(name), make(), []
+    model, batch, shapes = build(name), make(), UserList()
     expected = unsplit(model, own_loss, batch)
     accumulator = Accumulator(model, loss, memory_limit=tight_limit(model, batch))
     for _ in range(2):

@@ -1,6 +1,7 @@
 """A sample whose logits do not fit has them computed in chunks, whatever the loss does to them."""
 
 import copy
+from collections import UserList
 
 import pytest
 import torch
@@ -156,7 +157,7 @@ def after_one_oom(loss):
             raise oom()
         return loss(model, batch)
 
-    seen = []
+    seen = UserList()
     return failing
 
 

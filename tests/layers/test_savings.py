@@ -1,6 +1,7 @@
 """Activation checkpointing and offloading, for a sample that does not fit by itself."""
 
 import copy
+from collections import UserList
 
 import pytest
 import torch
@@ -123,7 +124,7 @@ def test_blocks_that_change_what_they_are_given_stay_exact(first, forward, ooms)
         return forward(model[1:], model[0](x)).square().mean()
 
     model = on_device(nn.Sequential(nn.Linear(4, 4), *(Dense(first) for _ in range(5))).double())
-    left, batch = [True] * ooms, torch.randn(1, 4, dtype=torch.float64)
+    left, batch = UserList([True] * ooms), torch.randn(1, 4, dtype=torch.float64)
     report = Accumulator(model, loss).backward(batch)
     assert_matches(report, model, unsplit(model, loss, batch))
 
@@ -135,7 +136,7 @@ def test_the_saving_ends_with_the_shortage():
             raise oom()
         return toy_loss(model, x)
 
-    model, recomputed, needed = network(), [], 5
+    model, recomputed, needed = network(), UserList(), 5
     blocks, accumulator = repeated_blocks(model), Accumulator(model, loss)
     retries = [accumulator.backward(torch.randn(1, 4, 2)).retries for _ in range(60)]
     assert (recomputed[-1], retries[0], sum(retries[1:])) == (5, 5, 1)

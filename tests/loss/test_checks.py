@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import UserList
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +47,7 @@ def test_checks_run_at_split_steps_1_16_and_256():
         calls.append(None)
         return entropy(model, batch)
 
-    calls, checked, batch = [], [], sequences(4)
+    calls, checked, batch = UserList(), [], sequences(4)
     accumulator = Accumulator(mlp(), loss, grad_accum=2)
     for step in range(1, 260):
         calls.clear()

@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+from collections import UserList
 
 import pytest
 import torch
@@ -408,7 +409,7 @@ def test_a_random_loss_runs_in_one_pass(loss):
 
 
 def test_terms_with_proportional_counts_take_one_pass():
-    calls = []
+    calls = UserList()
 
     def loss(model, batch):
         calls.append(len(batch["x"]))

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import UserList
 
 import numpy as np
 import pytest
@@ -271,11 +272,11 @@ def test_a_numpy_weight_may_start_at_zero():
 
 def test_masks_from_a_generator_of_its_own_send_two_means_whole():
     def loss(model, b):
-        mask = (torch.rand(len(b["x"]), generator=generator) < 0.5).to(b["w"])
+        mask = (torch.rand(len(b["x"]), generator=hidden[0]) < 0.5).to(b["w"])
         losses = by_sample(model, b)
         return (losses * mask).sum() / mask.sum() + (losses**2 * b["mask"]).sum() / b["mask"].sum()
 
-    generator = torch.Generator().manual_seed(3)
+    hidden = UserList([torch.Generator().manual_seed(3)])  # Or it would be rolled back.
     assert Accumulator(mlp(), loss, grad_accum=3).backward(samples()).whole_loss
 
 

@@ -1,4 +1,5 @@
 import logging
+from collections import UserList
 
 import pytest
 import torch
@@ -189,12 +190,12 @@ def test_a_batch_that_just_fits_runs_whole_again_after_a_shortage(visible, steps
 def test_the_workspaces_that_cudnn_tries_once_are_not_taken_for_every_steps_peak(monkeypatch):
     def loss(model, batch):
         if len(batch[0]) not in searched and len(batch[0]) > 3:
-            searched.add(len(batch[0]))
+            searched.append(len(batch[0]))
             torch.empty(60 * 2**20, dtype=torch.uint8)
         return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    model, batch, searched, reports = mlp(hidden=256), classification(200), set(), []
+    model, batch, searched, reports = mlp(hidden=256), classification(200), UserList(), []
     optimizer = torch.optim.AdamW(model.parameters())
     accumulator = Accumulator(model, loss, optimizers=optimizer)
     with memory_limit("64MiB", model):

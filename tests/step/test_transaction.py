@@ -53,12 +53,18 @@ def with_outputs(name):
     return lambda model, batch: (LOSSES[name](model, batch), batch["x"][:, 0] * 2)
 
 
+def rows_seen(model):
+    return model[0].counter.num_batches_tracked
+
+
 def counting_model():
+    """It counts in running statistics, which are rolled back but leave a step in one pass."""
+
     def count(module, inputs):
-        module.rows += len(inputs[0])
+        rows_seen(module).add_(len(inputs[0]))
 
     model = mlp()
-    model.register_buffer("rows", on_device(torch.zeros(())))
+    model[0].counter = on_device(torch.nn.BatchNorm1d(1, affine=False).eval())
     model.register_forward_pre_hook(count)
     return model
 
@@ -99,7 +105,7 @@ def test_an_oom_at_any_allocation_is_retried_or_cured(kind):
         trains = method != "evaluate"
         assert relative_error(report.loss, loss) < 1e-9
         assert relative_error(gradient(model), earlier * (1 + trains)) < 1e-9
-        assert model.rows - template.rows == 4 * batches * (
+        assert rows_seen(model) - rows_seen(template) == 4 * batches * (
             1 + (name == "different counts")
         )  # Its calls.
         if trains:
@@ -121,7 +127,7 @@ def test_an_oom_that_cannot_be_cured_costs_no_earlier_gradients(number, monkeypa
     with pytest.raises(torch.OutOfMemoryError):
         accumulator.backward(batch)
     assert torch.equal(gradient(model), earlier)
-    assert model.rows == 4
+    assert rows_seen(model) == 4
 
 
 @pytest.mark.parametrize("kind", ["batch", "stream", "two stages"])
@@ -216,7 +222,7 @@ def test_a_checkpointed_unsplit_loss_is_recomputed_once_and_may_be_empty(empty):
     model, (x, y) = counting_model(), classification(4)
     report = Accumulator(model, loss, grad_accum=1).backward((x, y.fill_(-100) if empty else y))
     passes = 2 if hasattr(torch._C._autograd.SavedTensor, "unpack_hook") else 3  # On torch 2.9.
-    assert report.loss == 0 if empty else model.rows == passes * 4
+    assert report.loss == 0 if empty else rows_seen(model) == passes * 4
 
 
 def test_an_unsplit_steps_loss_and_outputs_are_its_own():

@@ -4,6 +4,7 @@ import copy
 import gc
 import logging
 import weakref
+from collections import UserList
 
 import pytest
 import torch
@@ -524,7 +525,7 @@ def test_nothing_waits_for_the_garbage_collector(trains):
         seen.extend(weakref.ref(t.untyped_storage()) for t in (x, outputs))
         return spread(outputs)
 
-    model, seen = mlp(), []
+    model, seen = mlp(), UserList()
     accumulator = Accumulator(model, loss, grad_accum=Auto(max_microbatch_size=4))
     gc.disable()
     try:
@@ -559,7 +560,7 @@ def test_no_step_leaves_its_calls_behind(reduce, inside):
         seen.append(weakref.ref((x := x.clone()).untyped_storage()))
         return model(x) if inside else reduce(model, model(x), x)
 
-    model, seen = Model(mlp()), []
+    model, seen = Model(mlp()), UserList()
     accumulator = Accumulator(model, loss, grad_accum=3, reduction="whole")
     for _ in range(4):
         accumulator.backward(rows())
@@ -738,7 +739,7 @@ class Neighbours(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.net, self.rows = mlp(), []
+        self.net, self.rows = mlp(), UserList()
 
     def forward(self, x, index):
         self.rows.append(len(x))
