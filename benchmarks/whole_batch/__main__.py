@@ -93,21 +93,25 @@ def measure(run: Run, case: Case) -> Iterator[Row]:
         }
 
 
+def plot(results: list[Row]) -> Any:
+    figure, panels = new_figure(2)
+    for title in dict.fromkeys(row["case"] for row in results):
+        rows = [row for row in results if row["case"] == title]
+        for axes, column in zip(panels, ("time", "FLOPs"), strict=True):
+            points = [(1, 1), *((row["memory"], row[column]) for row in rows)]
+            axes.plot(*zip(*points, strict=True), "o-", label=title.partition(", ")[0])
+            axes.set(xlabel="memory ÷ unsplit", ylabel=f"{column} ÷ unsplit", xlim=(0, 1.05))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
+    return figure
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     with benchmark("whole_batch", __doc__, arguments, cases=CASES) as run:
         require("transformers", "matplotlib", *["timm"] * ("efficientnet" in run.cases))
-        figure, panels = new_figure(2)
-        results = []
-        for case in map(CASES.__getitem__, run.cases):
-            results += (rows := list(measure(run, case)))
-            for axes, column in zip(panels, ("time", "FLOPs"), strict=True):
-                points = [(1, 1), *((row["memory"], row[column]) for row in rows)]
-                axes.plot(*zip(*points, strict=True), "o-", label=case.title.partition(",")[0])
-                axes.set(xlabel="memory ÷ unsplit", ylabel=f"{column} ÷ unsplit", xlim=(0, 1.05))
-        panels[1].legend()
+        results = [row for name in run.cases for row in measure(run, CASES[name])]
         run.show("Whole-batch mode ÷ the unsplit step", results)
         run.save(rows=results)
-        run.save_plot(figure)
+        run.save_plot(plot(results))
 
 
 if __name__ == "__main__":
