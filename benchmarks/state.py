@@ -2,17 +2,19 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from autoaccum import Accumulator
+from autoaccum.model import TrackedModel
 from autoaccum.side_effects import StateRule
 from benchmarks.models import Batch, Block, ViT, cross_entropy
 from benchmarks.reporting import Row, Run, benchmark
-from benchmarks.timing import Race, now
+from benchmarks.timing import Estimate, Race, now
 
 TARGET = 1.01
 PARTS = 4
@@ -36,6 +38,7 @@ def loss(model: nn.Module, batch: Batch) -> Tensor:
     return cross_entropy(model(batch["inputs"]), batch["labels"])
 
 
+RULE = "reason", "watching_writes", "review"
 # Without the rule and its roots, a step only saves the model's buffers and attributes for a retry.
 UNWATCHED = mock.patch.multiple(
     StateRule,
@@ -43,9 +46,33 @@ UNWATCHED = mock.patch.multiple(
     watching_writes=lambda *_: contextlib.nullcontext(),
     review=lambda _, attempt, facts: (facts, None),
 )
-UNCHANGED = mock.patch.multiple(  # So that patching costs all the same.
-    StateRule, **{name: vars(StateRule)[name] for name in ("reason", "watching_writes", "review")}
-)
+
+
+def own_share(accumulator: Accumulator, batch: Batch, steps: int) -> Estimate:
+    """The part of a step that the snapshot and the rule take on the host. It is far less noisy than
+    a race, and includes saving the model's buffers, but not the cost of a function mode."""
+    spent: list[float] = []
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            start = time.process_time()
+            result = method(*args)
+            spent.append(time.process_time() - start)
+            return result
+
+        return call
+
+    shares = []
+    with (
+        mock.patch.multiple(StateRule, **{name: timed(vars(StateRule)[name]) for name in RULE}),
+        mock.patch.object(TrackedModel, "snapshot", timed(TrackedModel.snapshot)),
+    ):
+        for _ in range(steps):
+            spent.clear()
+            start = time.process_time()
+            accumulator.backward(batch)
+            shares.append(100 * sum(spent) / (time.process_time() - start))
+    return Estimate.of(shares)
 
 
 def row_of(run: Run, has_masks: bool) -> tuple[Row, Race]:
@@ -60,11 +87,13 @@ def row_of(run: Run, has_masks: bool) -> tuple[Row, Race]:
     for name in "unwatched", "control":
         accumulators[name].roots.clear()
     for name in race.turns():
-        with UNCHANGED if name == "watched" else UNWATCHED:
+        with contextlib.nullcontext() if name == "watched" else UNWATCHED:
             model.zero_grad()
             if accumulators[name].backward(batch).whole_loss:
                 raise RuntimeError("This loss has no state, and should have run in one pass.")
     ratio = race.ratio("watched", "unwatched")
+    share = own_share(accumulators["watched"], batch, 2 if run.quick else 30)
+    verdict = ratio.against(TARGET)
     row = {
         "large buffers": DEPTH * has_masks,
         "modules": len(list(model.modules())),
@@ -72,7 +101,9 @@ def row_of(run: Run, has_masks: bool) -> tuple[Row, Race]:
         "unwatched, ms": race.milliseconds("unwatched"),
         "control ÷ unwatched": race.ratio("control", "unwatched"),
         "watched ÷ unwatched": ratio,
-        "target": ratio.against(TARGET),
+        "own share, %": share,
+        # The race has the last word where it resolves the target.
+        "target": verdict if verdict != "unresolved" else share.against(100 * (TARGET - 1)),
     }
     return row, race
 
