@@ -127,7 +127,7 @@ def test_a_split_run_ends_with_the_weights_teacher_and_queue_of_an_unsplit_one(
     method, split, caplog
 ):
     expected = run(method, None)
-    limit = scaled_limit({BYOL: 400_000, MoCo: 450_000, DQN: 120_000}[method])
+    limit = scaled_limit({BYOL: 400_000, MoCo: 240_000, DQN: 120_000}[method])
     got = run(method, {"grad_accum": 3} if split == "fixed" else {"memory_limit": limit})
     assert "micro-batches, because" in caplog.text
     assert relative_error(got[0], expected[0]) < 1e-4
