@@ -47,7 +47,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, offline):
         logging.getLogger("autoaccum").setLevel(logging.NOTSET)
     if "wandb" in namespace:  # It has no public reader for an offline run.
         (written,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-        assert all(name in written.read_bytes() for name in (b"train/size", b"eval/far/loss"))
+        assert all(name in written.read_bytes() for name in (b"train/loss", b"eval/loss"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -60,5 +60,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_public_name_is_taught():
-    text = (ROOT / "docs/interface.md").read_text()
+    text = (ROOT / "docs/reference.md").read_text()
     assert [name for name in autoaccum.__all__ if not re.search(rf"\b{name}\b", text)] == []

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "autoaccum"
-CODE_MAP = (PACKAGE.parent / "docs/code-map.md").read_text()
+CODE_MAP = (PACKAGE.parent / "docs/internals.md").read_text()
 FILES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
     *({name} for name in ("__main__", "cli", "demo", "__init__")),

@@ -1,4 +1,4 @@
-"""The terms that docs/losses-and-batches.md calls exact in one pass, in their usual spellings."""
+"""The terms that docs/losses.md calls exact in one pass, in their usual spellings."""
 
 from typing import Any
 

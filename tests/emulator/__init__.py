@@ -1,4 +1,4 @@
-"""Runs torch's real CUDA path on host memory. See docs/emulator.md.
+"""Runs torch's real CUDA path on host memory. See docs/contributing.md.
 
 Importing this loads neither torch nor any native code.
 """

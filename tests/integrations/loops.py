@@ -1,4 +1,4 @@
-"""The recipes of docs/other-loops.md. Each trains with SGD and gives the losses that it logged."""
+"""Recipes for other loops. Each trains with SGD and gives the losses that it logged."""
 
 import torch
 from torch.utils.data import DataLoader

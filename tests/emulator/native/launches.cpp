@@ -57,7 +57,7 @@ Refusals& refusals() {
 
 std::string cannot_compute(const std::string& what, const std::string& reason) {
   return "The emulated GPU cannot compute " + what + ": " + reason +
-         ". Mark the test `real_card`, or see docs/emulator.md.";
+         ". Mark the test `real_card`, or see docs/contributing.md.";
 }
 
 }  // namespace emulator

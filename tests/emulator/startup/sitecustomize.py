@@ -48,7 +48,7 @@ class NoTritonDriver:
     def __getattr__(self, name):
         raise NotImplementedError(
             "The emulated GPU cannot compute a Triton kernel, such as Inductor generates. Compile "
-            'with backend="aot_eager", mark the test `real_card`, or see docs/emulator.md.'
+            'with backend="aot_eager", mark the test `real_card`, or see docs/contributing.md.'
         )
 
 
