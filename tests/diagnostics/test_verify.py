@@ -36,12 +36,8 @@ def test_an_exact_loss_passes(name, capsys):
         ([nn.BatchNorm1d(8)], first_tokens, {}, []),
         ([nn.BatchNorm1d(8)], first_tokens, {"batchnorm_group": 3}, []),
         ([nn.Dropout(), nn.Dropout()], first_tokens, {}, ["dropout"]),
-        (
-            [nn.BatchNorm1d(8), nn.Dropout(), nn.Dropout()],
-            first_tokens,
-            {},
-            ["dropout"],
-        ),
+        # In whole-batch mode, masks as small as these are drawn for the whole batch at once.
+        ([nn.BatchNorm1d(8), nn.Dropout(), nn.Dropout()], first_tokens, {}, []),
         ([], contrastive, {}, []),
         ([], contrastive, {"reduction": "mean"}, ["a coupled loss"]),
         ([nn.Dropout()], contrastive, {"reduction": "mean"}, ["dropout", "a coupled loss"]),

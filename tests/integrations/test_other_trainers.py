@@ -5,7 +5,7 @@ from collections import UserList
 import pytest
 import torch
 
-from autoaccum import memory_limit
+from autoaccum import BatchDoesNotFitError, memory_limit
 from tests.support import NO_PROBE
 
 pytest.importorskip("trl")
@@ -60,7 +60,12 @@ def test_a_loss_that_couples_samples_sees_all_accumulated_batches(make, settings
 
 
 def test_dpo_may_add_a_loss_over_tokens_to_its_loss_over_pairs(tmp_path):
-    assert_matches_its_own_run(dpo, tmp_path, loss_type=["sigmoid", "sft"], rows=12)
+    settings = {"loss_type": ["sigmoid", "sft"], "rows": 12}
+    expected, peak = measured(dpo(tmp_path, **settings))
+    assert_same(outcome(dpo(tmp_path, {"grad_accum": 3}, **settings)), expected)
+    # TRL's fused head multiplies into one buffer, which is most of this peak and cannot be cut.
+    with pytest.raises(BatchDoesNotFitError, match="`mm` needs all"):
+        dpo(tmp_path, {"memory_limit": peak // 2}, **settings).train()
 
 
 def test_each_generation_in_a_step_is_divided_by_its_own_tokens(tmp_path):
