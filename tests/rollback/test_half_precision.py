@@ -1,5 +1,6 @@
 """Gradients of bf16 and fp16 weights are about as precise in many parts as in one."""
 
+import contextlib
 import copy
 import itertools
 
@@ -178,6 +179,8 @@ def test_an_oom_at_any_allocation_of_the_sums_is_retried_or_cured(batches, place
 
     for name in ("fold", "unfold"):
         monkeypatch.setattr(grads.Sums, name, failing(getattr(grads.Sums, name)))
+    # In a process with other threads, this would hide the host's allocations from `failure`.
+    monkeypatch.setattr(grads, "uncounted", contextlib.nullcontext)
     model, batch = problem(20 * batches)
     for number in itertools.count():
         failure, setting = FailOnce(number), Auto(probe=False, max_microbatch_size=2)
