@@ -74,10 +74,6 @@ nodes_made = _C._autograd._get_sequence_nr  # So far, by this thread.
 is_accumulating = torch.autograd._is_checkpoint_valid  # In `backward()`, not in `autograd.grad`.
 
 
-def is_in_backward() -> bool:
-    return _C._current_graph_task_id() >= 0
-
-
 def is_in_custom_function() -> bool:
     """Whether the `forward` of an `autograd.Function` is running."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -230,10 +230,6 @@ class GradStash:
                 if leaf.grad is not None:
                     self._earlier[id(leaf)], leaf.grad = leaf.grad, None
 
-    def disown(self, leaves: Iterable[Tensor]) -> None:
-        for leaf in leaves:
-            self.leaves.pop(id(leaf), None)
-
     def place(self, keys: list[int]) -> None:
         """Allocates gradients side by side. Born in backward, they would lie among activations,
         and keep the memory around them from being used for anything larger."""
