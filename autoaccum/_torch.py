@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import _python_dispatch, _pytree
 
 from autoaccum.interrupts import held, safe_point
@@ -433,6 +434,8 @@ class _CallHook:
             if held:
                 safe_point()
             model = thread.model
+            if model and isinstance(module, _NormBase):
+                model.has_pooled |= model.needs_whole_batch([module])
             if model and id(module) not in model.inside and model.is_stranger(module):
                 return functools.partial(model.first_call, module)
             if thread.mode is not None:

@@ -45,6 +45,9 @@ class TrackedModel:
         self.running = 0  # The samples in the latest micro-batch.
         self.in_loss = False  # A loader's transforms and the metrics are modules too.
         self.has_graphs = False  # Whether any batch has held some.
+        # Whether a layer has taken statistics over its samples in this attempt. Its flags may not
+        # show that afterwards, since a loss can call `train()` and then `eval()`.
+        self.has_pooled = False
         self.batchnorm = batchnorm_group and GroupedBatchNorm(batchnorm_group, lambda: self.running)
         self.roots: dict[str, Any] = {}  # From which the variables of the loss can be reached.
         self.splitter: Any = None  # While whole-batch mode runs module calls in micro-batches.

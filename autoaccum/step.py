@@ -425,7 +425,7 @@ class Step:
         )
         # A flag that each call flips would be back at its start after an even number of calls.
         attempt.notes_first_call = plan.calls > 1 and facts.forms is not self._task.facts.forms
-        self._model.running = 0
+        self._model.running, self._model.has_pooled = 0, False
         self._outputs.trials.update(facts.output_shapes)
         try:
             with search.saved(plan.saving), self._state.watching_writes(plan, self._start), attempt:
@@ -451,7 +451,7 @@ class Step:
             self._model.in_loss = False
         if attempt.compilations != facts.compilations:
             self.facts = facts._replace(compilations=attempt.compilations)
-        if is_split and self._model.needs_whole_batch():
+        if is_split and (self._model.has_pooled or self._model.needs_whole_batch()):
             self._start.restore()  # This undoes a `train()`, but keeps a module that is new.
             return Learned(is_shared=False) if self._model.needs_whole_batch() else _TRAINS_NORM
         if isinstance(result, Lesson):

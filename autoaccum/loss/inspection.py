@@ -407,7 +407,7 @@ class Inspection:
             [node in trained for node in shared],
             [(node.name, node.output, [slots.get(p) for p in node.parents]) for node in steps],
             [(name, slots.get(node)) for name, node in small.outputs.items()],
-            *(powers, replayed),
+            *(powers, replayed, small.passed_over),
         )
         return Form(
             sums=tuple(places[node] for node in sums),

@@ -90,6 +90,7 @@ class Record(NamedTuple):
     outputs: dict[str, Node]
     escapes: list[Escape]  # Those that may have shaped the loss.
     key: Hashable
+    passed_over: int  # The losses that were made before this one, and that it does not use.
 
     def answers(self) -> list[Any]:
         return [escape.answer for escape in self.escapes]
@@ -242,7 +243,7 @@ class Recorder(EmptyMeans):
     def record(self, outputs: dict[str, Node], trained: list[Node]) -> Record:
         """Leaves out what is only for a log: the calls that no output depends on, and values that
         escaped after the `trained` terms were made."""
-        escapes = self.escapes
+        escapes, end = self.escapes, -1
         if escapes:
             end = max((self.nodes.index(n) for n in trained if n.name != DECLARED), default=-1)
             escapes = [e for e in escapes if e.nodes_before <= end or (end >= 0 and e.may_choose)]
@@ -252,7 +253,12 @@ class Recorder(EmptyMeans):
                 needed.update(node.parents)
                 nodes.append(node)
         nodes.reverse()
-        key: list[Hashable] = []
+        # In `a if a.item() < b.item() else b`, this is all that tells the two branches apart.
+        passed_over = sum(
+            node.has_grad and not node.shape and node not in needed
+            for node in self.nodes[: end + 1]
+        )
+        key: list[Hashable] = [passed_over]
         for place, node in enumerate(nodes):
             node.place, is_sum = place, node.reduced and node.reduced.count is None
             key += node.name, node.output, node.site, node.has_grad, is_sum, node.is_total
@@ -262,7 +268,7 @@ class Recorder(EmptyMeans):
             key += name, node.place
         for escape in escapes:
             key += escape.function, escape.node.place
-        return Record(nodes, outputs, escapes, tuple(key))
+        return Record(nodes, outputs, escapes, tuple(key), passed_over)
 
     def release(self) -> None:
         """Lets go of all tensors, and so of the graphs of those that no backward pass has freed."""

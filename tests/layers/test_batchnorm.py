@@ -252,6 +252,22 @@ def test_a_layer_may_be_frozen_for_one_of_its_calls():
     assert_matches(Accumulator(model, loss, batchnorm_group=4).backward(x), model, expected)
 
 
+@pytest.mark.parametrize("reduction", [None, "mean"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_a_layer_that_trains_only_inside_the_loss_gets_the_whole_batch(reduction, dtype):
+    def loss(model, x):
+        value = model.train()(x).square().mean()
+        model.eval()
+        return value
+
+    model, x = normalised().to(dtype).eval(), inputs(12, 4).to(dtype)
+    plain = copy.deepcopy(model)
+    loss(plain, x).backward()
+    Accumulator(model, loss, grad_accum=3, reduction=reduction).backward(x)
+    assert relative_error(gradient(model), gradient(plain)) < 100 * torch.finfo(dtype).eps
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
 class Activated(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x).tanh()

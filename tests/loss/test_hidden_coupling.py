@@ -136,6 +136,18 @@ def test_a_python_floor_on_the_count_where_masks_turn_sparse_at_step_4(dtype):
     assert not any(report.whole_loss for report in reports)
 
 
+@each_dtype
+@pytest.mark.parametrize("share", [4, 12])
+def test_the_smaller_of_two_losses_chosen_in_python(share, dtype):
+    def loss(model, batch):
+        first, second = (F.mse_loss(model(batch["x"]), batch[name]) for name in "ab")
+        return first if first.item() < second.item() else second
+
+    # Each target is the nearer one in some micro-batches.
+    far = 5.0 * (torch.arange(16) < share).double()[:, None].expand(16, 3)
+    train(mlp(), loss, [rows(a=far + 0.1, b=5 - far) for _ in range(2)], dtype)
+
+
 class Experts(nn.Module):
     """Each takes its first 16 samples, and drops the rest."""
 
