@@ -109,7 +109,7 @@ class Learned(Lesson):
 class Restart(Exception):
     """Ends a run of the loss from deep inside it, with a lesson."""
 
-    def __init__(self, lesson: Learned) -> None:
+    def __init__(self, lesson: Lesson) -> None:
         self.lesson = lesson
 
 

@@ -25,9 +25,7 @@ CLOSED = {
 
 _NOTICEABLE = 1.0  # Seconds.
 _INEXACT = "This loss cannot be split exactly"
-_ONE_PASS = (
-    "To get one pass back, do that outside the loss, between backward and the optimizer's step"
-)
+_ONE_PASS = "To get one pass back, do that outside the loss"
 _LAYOUT = (
     "This happened in a micro-batch. If the whole batch works, and not all of its fields have a "
     "row per sample, pass `split_batch=` to say how its samples are laid out."
@@ -61,7 +59,7 @@ class Messages:
             logger.warning(
                 "A batch of %d%s runs as %d micro-batches, because %s. %s.",
                 *(cut.batch.samples, self._where, cut.parts, _why_split(planner, cut, ran_out)),
-                cost or "That takes no extra pass",
+                cost or "Each sample is computed once",
             )
         self._said |= {"split", topic, plan.mode}
 
@@ -97,7 +95,7 @@ class Messages:
         if has_batchnorm:
             return (
                 f"This batch does not fit, and BatchNorm needs all of it. {shortage}. "
-                f"{memory.describe()} {cure}, or `batchnorm_group=32`, which normalises each 32 "
+                f"{memory.describe()} {cure}, or `batchnorm_group=N`, which normalises each N "
                 "samples by themselves."
             )
         return f"{_INEXACT}: {doubt.reason}. {shortage}. {memory.describe()} {cure}."
@@ -138,7 +136,7 @@ def _why_split(planner: Planner, cut: Cut, ran_out: bool) -> str:
 def _extra_pass(plan: Plan, cut: Cut, facts: Facts) -> str | None:
     if plan.mode is Mode.SUMS_FIRST:
         return (
-            "The loss's slopes depend on its sums, so those come first, which costs one more "
+            "Each sample's gradient depends on totals of the whole batch, which costs one more "
             "forward pass"
         )
     return plan.runner.describe(facts) if cut.chunks > 1 else None

@@ -203,7 +203,7 @@ class Search:
         smallest = f"one BatchNorm group of {batch.group} samples" if is_grouped else "one sample"
         cure = ", a smaller `batchnorm_group`" * is_grouped
         if self._model.needs_whole_batch() and batch.samples > 1:
-            smallest, cure = "with all savings, the whole batch", ", `batchnorm_group=32`"
+            smallest, cure = "with all savings, the whole batch", ", `batchnorm_group=N`"
         tried = f"{self._planner.name} " + ", ".join(dict.fromkeys(str(s.parts) for s in failed))
         if saving := str(self.saving(failed[-1].saving)):
             tried += f", and then {saving}"

@@ -76,7 +76,7 @@ def test_doubles_until_it_fits_and_counts_each_sample_once(caplog, device):
         for n in (1, 2, 4)
     ] + [
         "A batch of 16 runs as 8 micro-batches, because larger ones ran out of memory. "
-        "That takes no extra pass."
+        "Each sample is computed once."
     ]
     assert accumulator.backward(numbers(1, 16)).retries == 0
 

@@ -64,7 +64,7 @@ def test_flow_matching_runs_whole_where_squeeze_would_fail_on_one_sample(caplog)
     limit = tight_limit(model, images[:2], script.flow_loss, share=0.7)
     step = script.train(model, images, limit)[0][0]
     assert (step.grad_accum, step.whole_loss) == (4, True)
-    assert "raises IndexError on some numbers of samples" in caplog.text
+    assert "raises IndexError when it is checked" in caplog.text
 
 
 def test_question_answering_logs_the_true_loss_ends_at_100_and_keeps_the_best(tmp_path, capsys):

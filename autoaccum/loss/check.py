@@ -131,7 +131,7 @@ class Check:
             with _torch.uncompiled():
                 return self._judge(request, is_last_resort, finds_counts)
         except Raised as raised:
-            reason = f"it raises {raised} on some numbers of samples"
+            reason = f"it raises {raised} when it is checked on a few samples"
         if is_last_resort:  # If the real micro-batch raises too, that error is the one to show.
             with self._objective.forward_only(self._facts.differentiates):
                 self._objective.call(self._model.copy_of(request.batch, request.rows))

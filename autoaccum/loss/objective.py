@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from autoaccum import _torch
 from autoaccum.batch.containers import detached
 from autoaccum.batch.split import MicroBatch
-from autoaccum.facts import Facts
+from autoaccum.facts import Doubt, Facts, Restart
 from autoaccum.loss import labels
 from autoaccum.loss.means import FUNCTIONS, EmptyMeans, Kind, Number, OpaqueModules, ratio
-from autoaccum.loss.record import INPUT, LOSS, Node, Record, Recorder
+from autoaccum.loss.record import INPUT, LOSS, Node, Record, Recorder, numbers_in
 from autoaccum.model import TrackedModel
 from autoaccum.types import Loss
 
@@ -24,6 +24,11 @@ Term = Tensor | Loss | float
 # What an output that is not read from the record is a mean over, beside `labels.COUNTS`.
 SAMPLES, SUM = "samples", "sum"
 SHOWN = "mean"  # The count that the record shows, or else the samples.
+
+_TWO_COUNTS = Doubt(
+    "it divides by a count and then by the number of samples, so only `Loss(total, count)` can "
+    "say which of the two it is a mean over"
+)
 
 
 class Returned(NamedTuple):
@@ -153,7 +158,7 @@ class Recording(NamedTuple):
             found = None
         elif count in labels.COUNTS:
             found = labels.count(self.micro_batch, count)
-        elif count == SHOWN and (shown := _shown_count(recorder.node_of(value))):
+        elif count == SHOWN and (shown := _shown_count(recorder.node_of(value), samples)):
             return recorder.declare(value, shown[0], False, shown[1])
         if found is not None and not value.is_floating_point():
             value = value.double()
@@ -169,24 +174,39 @@ def _size_of(count: Number | None, samples: int) -> int:
     return max(samples, int(count) if isinstance(count, float) else 0)
 
 
-def _shown_count(loss: Node) -> tuple[Number, int] | None:
-    """The first count that depends on the data, and the elements that it counts among."""
-    nodes = [loss]
-    for node in nodes:
-        if node.reduced:
-            count = node.reduced.count
-            if isinstance(count, Tensor) or (count is not None and node.is_selection):
-                return count, node.reduced.elements
-        elif node.func and FUNCTIONS[node.func].kind is Kind.DIVISION and len(node.parents) == 2:
-            total, divisor = node.parents
-            while not divisor.reduced and len(divisor.parents) == 1:  # Such as a clamp.
-                divisor = divisor.parents[0]
-            is_count = not divisor.shape and (divisor.reduced or divisor.name == INPUT)
-            if total.reduced and total.is_plain_sum and is_count and not divisor.has_grad:
-                return divisor.value, total.reduced.elements
-            nodes.append(total)
-        elif node.shape.numel() == 1:
-            nodes += node.parents
+def _shown_count(loss: Node, samples: int) -> tuple[Number, int] | None:
+    """The first count that depends on the data, and the elements that it counts among.
+
+    Inside `total / len(x)` it may be a single sample's, as where a detector divides each image's
+    loss by that image's boxes. Or the division may be by a constant, so neither weight is safe.
+    """
+    nodes = [(loss, False)]
+    for node, is_averaged in nodes:
+        is_division = bool(node.func) and FUNCTIONS[node.func].kind is Kind.DIVISION
+        if found := _count_of(node, is_division):
+            if is_averaged:
+                raise Restart(_TWO_COUNTS)
+            return found
+        if is_division:
+            is_averaged |= samples in numbers_in(node.args)
+            nodes += [(total, is_averaged) for total in node.parents[:1]]
+        elif not node.reduced and node.shape.numel() == 1:
+            nodes += [(parent, is_averaged) for parent in node.parents]
+    return None
+
+
+def _count_of(node: Node, is_division: bool) -> tuple[Number, int] | None:
+    if node.reduced:
+        count = node.reduced.count
+        if isinstance(count, Tensor) or (count is not None and node.is_selection):
+            return count, node.reduced.elements
+    elif is_division and len(node.parents) == 2:
+        total, divisor = node.parents
+        while not divisor.reduced and len(divisor.parents) == 1:  # Such as a clamp.
+            divisor = divisor.parents[0]
+        is_count = not divisor.shape and (divisor.reduced or divisor.name == INPUT)
+        if total.reduced and total.is_plain_sum and is_count and not divisor.has_grad:
+            return divisor.value, total.reduced.elements
     return None
 
 
@@ -230,7 +250,8 @@ def unpack(result: Any, may_wait: bool = False) -> Returned:
         raise TypeError(
             f"`compute_loss` returned {type(result).__name__}. It must return a scalar tensor, a "
             "dict of scalars, a `Loss` or a list of `Loss`, alone or as `(loss, extra outputs)`. "
-            "A weight penalty in such a list is `Loss(penalty, 1)`."
+            "A weight penalty in such a list is `Loss(penalty, 1)`. A detector in eval mode gives "
+            "predictions and no loss, so use `predict` for it."
         )
     return Returned([_checked_declared(term, may_wait) for term in terms], {}, outputs)
 

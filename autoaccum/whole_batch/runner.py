@@ -181,7 +181,7 @@ class Runner:
             return f"The loss runs once on the whole batch{reason}. That takes {cost}"
         return (
             f"BatchNorm keeps the statistics of the whole batch, which takes {cost}. "
-            "`batchnorm_group=32` is faster, and normalises each 32 samples by themselves"
+            "`batchnorm_group=N` is faster, and normalises each N samples by themselves"
         )
 
     # After an OOM.
@@ -199,7 +199,7 @@ class Runner:
         less = Learned({"keep_share": facts.keep_share * _LESS**self._has_kept}, False)
         can_double = self._planner.may_retry and not is_finest
         if self._has_many_graphs:
-            return "replaying the last micro-batch of each call too", less
+            return "keeping no activations between forward and backward", less
         if self._was_in_chunk and can_double:
             return None, less
         self._tries += 1

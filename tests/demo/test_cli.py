@@ -88,7 +88,7 @@ def test_the_default_limit_can_be_lifted_and_evaluation_skipped(demo):
 
 def test_batchnorm_groups_take_no_extra_pass(demo):
     output = demo(*TINY, "--memory-limit", "4MiB", "--batchnorm-group", 8)
-    assert "BatchNorm in groups of 8" in output and "no extra pass" in output
+    assert "BatchNorm in groups of 8" in output and "computed once" in output
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-probe", "--batchnorm-group", "batch")])

@@ -67,4 +67,4 @@ def test_kernels_like_ligers_get_the_plain_models_unsplit_update(tmp_path, caplo
     )
     assert logged_losses(trainer) == pytest.approx(losses, rel=FLOAT32)
     assert relative_error(weights(model) - before, update) <= 10 * FLOAT32
-    assert "no extra pass" in caplog.text
+    assert "computed once" in caplog.text

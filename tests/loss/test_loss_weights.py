@@ -376,6 +376,25 @@ def test_a_declared_mean_uses_the_count_that_shows(name):
     assert relative_error(evaluated.loss, loss(model, on_device(batch))) < 1e-9
 
 
+@pytest.mark.parametrize("parts", [2, 5, 12])
+def test_a_declared_mean_over_samples_is_not_weighted_by_one_samples_count(parts):
+    def loss(model, batch):
+        rows = zip(model(batch["x"]).square().sum(-1), batch["mask"], strict=True)
+        return sum((own * mask).sum() / mask.sum().clamp(min=1) for own, mask in rows) / len(
+            batch["x"]
+        )
+
+    model, batch = mlp(), sequences(12)
+    accumulator = Accumulator(model, loss, grad_accum=parts, reduction="mean")
+    assert_step_is_exact(accumulator, model, loss, batch, [batch])
+    assert (
+        relative_error(accumulator.evaluate(halves(batch)).loss, loss(model, on_device(batch)))
+        < 1e-9
+    )
+    with pytest.raises(ValueError, match=r"only `Loss\(total, count\)` can say"):
+        accumulator.backward_all(iter(halves(batch)))
+
+
 @functools.cache
 def private(device):
     return torch.Generator(device)
