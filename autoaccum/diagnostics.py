@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import io
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +33,6 @@ from autoaccum.rollback.rng import RNGState
 from autoaccum.types import (
     Auto,
     Size,
-    SplitWarning,
     format_size,
     is_count,
     parse_grad_accum,
@@ -219,8 +217,7 @@ def verify(
     `batch` must fit in memory whole. `options` are the Accumulator's. The default split is into
     three parts, or two for fewer than six samples.
     """
-    with with_gradients(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", SplitWarning)
+    with with_gradients():
         check = _Verifier(model, batch, compute_loss, grad_accum, options)
         errors, way = check.errors(), check.way
         with uncompiled():  # Causes are looked for by changing what functions do.
@@ -251,6 +248,8 @@ class _Verifier:
         self._batch = accumulator.reader.read(data)
         units = self._batch.units
         self._parts = (3 if units >= 6 else 2) if parts is None else parts
+        if isinstance(parts, str | Auto):
+            raise TypeError(f"`verify` needs a fixed split, such as `grad_accum=3`, not {parts!r}.")
         self._accumulator = lambda: _Quiet(model, loss, grad_accum=self._parts, **options)
         self._accumulator()  # Checks `grad_accum`.
         if len(self._batch.cut(self._parts)) < 2:

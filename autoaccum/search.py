@@ -207,7 +207,7 @@ class Search:
         tried = f"{self._planner.name} " + ", ".join(dict.fromkeys(str(s.parts) for s in failed))
         if saving := str(self.saving(failed[-1].saving)):
             tried += f", and then {saving}"
-        sizes = [f"{name} {format_size(size)}" for name, size in self._holders(batch) if size]
+        sizes = [f"{name} {format_size(size)}" for name, size in self._holders() if size]
         return BatchDoesNotFitError(
             f"Even {smallest} does not fit. Tried {tried}, on a batch of {batch.samples}. "
             f"{self._planner.budget.memory.describe()} {', '.join(sizes)}."
@@ -217,7 +217,7 @@ class Search:
             f"earlier gradients are unchanged.\nThe last error was: {failure.text}"
         )
 
-    def _holders(self, batch: Batch) -> list[tuple[str, float]]:
+    def _holders(self) -> list[tuple[str, float]]:
         budget, weights = self._planner.budget, set(self._model.parameters)
         states = (v for o in budget.optimizers for own in o.state.values() for v in own.values())
         state = bytes_of(value for value in states if hasattr(value, "nbytes"))

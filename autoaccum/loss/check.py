@@ -168,7 +168,7 @@ class Check:
                 verdict = self._compare(request, {record.key: form}, {})
             if verdict.status is not Status.FAILED:
                 return self._learned(request, runs, {}, form, verdict)
-            return self._doubt(Doubt(_describe(verdict)), record, [LOSS])
+            return self._doubt(Doubt(_describe(verdict)), [LOSS])
         worst = max(doubts.values(), key=_severity)
         if finds_counts and (
             Severity.CUTS
@@ -179,9 +179,9 @@ class Check:
             kinds += [SAMPLES, SUM] * is_last_resort
             if counts := self._find_counts(request, runs, list(doubts), kinds):
                 return self._learned(request, runs, counts)
-        return self._doubt(worst, record, list(doubts))
+        return self._doubt(worst, list(doubts))
 
-    def _doubt(self, doubt: Doubt, record: Record, names: list[str]) -> Doubt:
+    def _doubt(self, doubt: Doubt, names: list[str]) -> Doubt:
         only = frozenset() if LOSS in names else frozenset(names)
         reason = (
             f"the named loss {names[0]!r} is no function of sums: {doubt.reason}"

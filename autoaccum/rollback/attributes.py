@@ -46,8 +46,13 @@ class SavedAttributes:
     It holds the modules weakly, so that one built for a single call can die.
     """
 
-    def __init__(self, modules: list[nn.Module], roots: Mapping[str, Any] | None = None) -> None:
-        self.variables = variables = SavedVariables()
+    def __init__(
+        self,
+        modules: list[nn.Module],
+        roots: Mapping[str, Any] | None = None,
+        copies_all: bool = False,
+    ) -> None:
+        self.variables = variables = SavedVariables(copies_all)
         self._books = SavedVariables()  # Restored like the others, but no reason for a mode.
         self._first_new_hook = RemovableHandle.next_id
         self._saved: list[tuple[weakref.ref[nn.Module], Any, Any, Any, int]] = []

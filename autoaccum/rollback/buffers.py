@@ -3,9 +3,9 @@
 Small buffers and running statistics are always copied. A large buffer may be a quantised weight, so
 it is copied only once it has been seen to change: by its version, or, since a write through `.data`
 leaves that alone, by a comparison with a copy on the host, made now and then. Tensors in plain
-attributes count as large buffers. So do frozen parameters, but since a backbone has hundreds, they
-are passed over between comparisons. A write that a function mode sees coming is always undone, also
-to a weight that is trained.
+attributes and NumPy arrays count as large buffers. So do frozen parameters, but since a backbone
+has hundreds, they are passed over between comparisons. A write that a function mode sees coming is
+always undone, also to a weight that is trained.
 """
 
 import contextlib
@@ -49,6 +49,7 @@ class Changes:
         self.compared: set[_Key] = set()  # Found constant in the latest round of comparisons.
         self.assumed: set[_Key] = set()  # Taken to be constant in a rollback since then.
         self.lost: list[_Key] = []  # Changed by a pass that could not be rolled back.
+        self.has_long_state = False  # Whether an item of a long list or dict has been replaced.
         self.room_for_frozen = _MOST_FROZEN  # What is left of it in this batch.
         self._batches, self._next_round = 0, _THINNING
 
@@ -125,15 +126,16 @@ class SavedBuffers:
         self, modules: list[nn.Module], changes: Changes, roots: Mapping[str, Any] | None = None
     ) -> None:
         self._changes, modules = changes, list(modules)
-        self.attributes = SavedAttributes(modules, roots)
+        self._root = _key(modules[0], _FROZEN)
+        self._has_frozen = self._root not in changes.compared
+        copies_all = self._has_frozen or changes.has_long_state
+        self.attributes = SavedAttributes(modules, roots, copies_all)
         self._watched: list[_Watched] = []  # Those whose changes are state.
         self._owners: dict[int, list[tuple[_Key, Tensor]]] | None = None  # By storage.
         self._written: dict[int, tuple[_Key, Tensor]] = {}
         self._copied: list[Tensor] = []
         self._uncopied: list[_Uncopied] = []
         self._copies: list[Tensor] = []
-        self._root = _key(modules[0], _FROZEN)
-        self._has_frozen = self._root not in changes.compared
         self.was_restored = False
         self._later: weakref.WeakKeyDictionary[nn.Module, SavedBuffers] | None = None
         for module in modules:
@@ -253,6 +255,7 @@ class SavedBuffers:
     def review(self) -> None:
         """Learns from a complete pass which large buffers change."""
         changes = self._changes
+        changes.has_long_state |= self.attributes.variables.has_rewritten_long_container()
         for large in self._uncopied:
             key = large.key
             if large.has_changed():

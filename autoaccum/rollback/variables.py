@@ -5,6 +5,7 @@ its attributes and its methods. The objects and functions of installed libraries
 """
 
 import argparse
+import contextlib
 import dataclasses
 import dis
 import functools
@@ -28,13 +29,16 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
 from autoaccum.batch.containers import leaves_in, map_tensors
+from autoaccum.memory.tracker import uncounted
 
 MISSING: Any = object()  # In place of the value of a variable that does not exist.
 CONSTANTS = frozenset((type(None), bool, int, float, str, bytes, torch.dtype, torch.device))
 
 # Limits for what is read at every step. A longer container holds data rather than state.
 _MOST_ENTERED = 64  # Items of one container.
-_MOST_COPIED = 4096  # Of a longer list or dict, only additions are noticed and undone.
+_MOST_COPIED = (
+    4096  # A longer list, dict or array is copied only now and then, as a large buffer is.
+)
 _MOST_HOLDERS = 2000
 
 _CHOOSER = "_users_attributes"  # A method by which an adapter's class keeps the others to itself.
@@ -113,12 +117,14 @@ class _Variables:
 
 
 class _Container:
-    """A list, deque, set or dict. The dict may be an object's attributes."""
+    """A list, deque, set or dict. The dict may be an object's attributes. Without a copy, only
+    additions are noticed and undone."""
 
-    def __init__(self, name: str, items: Any, are_attributes: bool = False) -> None:
+    def __init__(
+        self, name: str, items: Any, are_attributes: bool = False, is_copied: bool = True
+    ) -> None:
         self.name, self.items, self.length = name, items, len(items)
         self._are_attributes = are_attributes
-        is_copied = self.length <= _MOST_COPIED or isinstance(items, deque | set)
         self.saved = (dict if isinstance(items, dict) else list)(items) if is_copied else None
 
     def is_unchanged(self, but_for_more: bool = False) -> bool:
@@ -163,7 +169,7 @@ class _Container:
             items.update(saved) if isinstance(items, set) else items.extend(map(placed, saved))
 
     def again(self) -> "_Container":
-        return _Container(self.name, self.items, self._are_attributes)
+        return _Container(self.name, self.items, self._are_attributes, self.saved is not None)
 
     def _is_registry(self) -> bool:
         """Hooks stay through a rollback, so the handles that will remove them have to stay too."""
@@ -206,7 +212,8 @@ class _Generator:
 class SavedVariables:
     """The `tensors` and `modules` that it comes upon are for its owner to save."""
 
-    def __init__(self) -> None:
+    def __init__(self, copies_all: bool = False) -> None:
+        self._copies_all = copies_all
         self.tensors: list[tuple[str, Tensor]] = []
         self.modules: list[nn.Module] = []
         self._long: list[tuple[str, Any]] = []  # Containers that were not entered.
@@ -242,6 +249,14 @@ class SavedVariables:
             values = items.values() if isinstance(items, dict) else items
             yield from ((name, value) for value in values if isinstance(value, Tensor))
 
+    def has_rewritten_long_container(self) -> bool:
+        return self._copies_all and any(
+            type(own) is _Container
+            and own.length > _MOST_COPIED
+            and not own.is_unchanged(but_for_more=True)
+            for own in self._holders
+        )
+
     def lists(self, names: Container[str]) -> Iterator[tuple[str, list[Any], int]]:
         """Those with these names, and how long each was."""
         for holder in self._holders:
@@ -271,8 +286,7 @@ class SavedVariables:
         elif kind in _GENERATORS:
             self._holders.append(_Generator(value))
         elif kind is np.ndarray:
-            if value.size <= _MOST_COPIED and value.flags.writeable:
-                self._holders.append(_Array(name, value))
+            self._enter_array(name, value)
         elif isinstance(value, Optimizer):
             self._waiting.append((f"{name}.param_groups", value.param_groups))
         elif isinstance(value, type):
@@ -280,9 +294,17 @@ class SavedVariables:
         elif kind is not types.ModuleType and _is_enterable(kind, is_own):
             self._enter_object(name, value)
 
+    def _enter_array(self, name: str, array: np.ndarray) -> None:
+        if array.flags.writeable and array.size <= _MOST_COPIED:
+            self._holders.append(_Array(name, array))
+        elif array.flags.writeable:
+            with contextlib.suppress(TypeError, ValueError), uncounted():  # Strings are no tensor.
+                self.tensors.append((name, torch.from_numpy(array)))
+
     def _enter_container(self, name: str, items: Any) -> None:
         if not isinstance(items, tuple):
-            self._holders.append(_Container(name, items))
+            is_long = len(items) > _MOST_COPIED and isinstance(items, list | dict)
+            self._holders.append(_Container(name, items, is_copied=self._copies_all or not is_long))
         if len(items) <= _MOST_ENTERED and not isinstance(items, set):
             pairs = dict.items(items) if isinstance(items, dict) else enumerate(items)
             self._waiting += [(f"{name}[{k!r}]", v) for k, v in pairs if type(v) not in CONSTANTS]

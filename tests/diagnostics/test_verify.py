@@ -76,6 +76,11 @@ def test_changes_nothing():
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
+def test_needs_a_fixed_split():
+    with pytest.raises(TypeError, match="needs a fixed split"):
+        verify(mlp(), sequences(6), entropy, grad_accum="auto")
+
+
 def test_needs_two_samples():
     with pytest.raises(ValueError, match="at least two samples"):
         verify(mlp(), sequences(1), entropy)

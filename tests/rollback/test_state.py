@@ -112,6 +112,32 @@ def correct_answers(model):
     return functools.partial(loss, seen=seen), lambda: [seen["correct"], seen["labels"][0]]
 
 
+def visits_in(table):
+    def loss(model, batch):
+        for label in batch[1].tolist():
+            table[label] += 1
+        return loss_of(model(batch[0]) * float(table[0] + table[1]) / 10, batch)
+
+    return loss, lambda: list(table[:3])
+
+
+def long_array(model):
+    return visits_in(np.zeros(5000))
+
+
+def long_list(model):
+    return visits_in([0] * 5000)
+
+
+def counter_in_a_long_array(model):
+    def loss(model, batch):
+        table[0, 0] += 1
+        return float(table[0, 0]) * loss_of(model(batch[0]), batch)
+
+    table = np.zeros((100, 100))[:, ::2]
+    return loss, lambda: table[0, 0]
+
+
 def history_of_losses(model):
     def loss(model, batch):
         value = loss_of(model(batch[0]), batch)
@@ -238,6 +264,7 @@ def hook_that_bites_late(model):
 STATEFUL = [
     *(queue_of_negatives, running_baseline, annealing_counter, annealed_global),
     *(setting_in_a_module_of_python, correct_answers, history_of_losses, best_loss),
+    *(long_array, long_list, counter_in_a_long_array),
     *(buffer_that_averages, large_buffer_that_starts_late, momentum_teacher, teacher_in_place),
     *(teacher_as_tensors, target_network, scheduler_in_the_loss, hook_that_bites_late),
     *(flag_that_flips, long_list_of_averages, small_buffer_that_starts_late),
