@@ -4,6 +4,8 @@ It installs nothing. Each result is added to gpu-check.md as soon as it is known
 """
 
 import argparse
+import atexit
+import contextlib
 import json
 import os
 import signal
@@ -39,22 +41,32 @@ STAGES = [
 
 
 class Job:
-    """A Python process, whose output goes to `log`."""
+    """A Python process, whose output goes to `log`. None that it has started outlives it."""
 
     def __init__(self, arguments: Sequence[str], log: Path) -> None:
         self.log, self.ran_out = log, False
         with log.open("w") as file:
             command = [sys.executable, "-u", "-m", *arguments]
-            self._process = subprocess.Popen(command, stdout=file, stderr=file, cwd=ROOT)
+            self._process = subprocess.Popen(
+                command, stdout=file, stderr=file, cwd=ROOT, start_new_session=True
+            )
+        atexit.register(self._kill)
 
     def wait(self, deadline: float) -> int:
-        for stop, grace in ((signal.SIGINT, 0), (signal.SIGKILL, _GRACE)):
-            try:
-                return self._process.wait(max(deadline + grace - time.monotonic(), 0))
-            except subprocess.TimeoutExpired:
-                self.ran_out = True
-                self._process.send_signal(stop)
+        try:
+            self._process.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            self.ran_out = True
+            self._process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(max(deadline + _GRACE - time.monotonic(), 0))
+        self._kill()
         return self._process.wait()
+
+    def _kill(self) -> None:
+        atexit.unregister(self._kill)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def lines(self) -> list[str]:
         return self.log.read_text(errors="replace").strip().splitlines() or ["No output."]
@@ -75,23 +87,27 @@ def _cell(value: Any) -> str:
 def measure(stage: Stage, folder: Path, is_quick: bool, deadline: float) -> tuple[bool, str]:
     name, flags = stage.benchmark, ["--quick"] if is_quick else stage.arguments
     arguments = [f"benchmarks.{name}", *flags, "--device", "cuda", "--out", str(folder)]
-    job = Job(arguments, folder / f"{name}.log")
-    if job.wait(min(deadline, time.monotonic() + stage.seconds * (1 + 9 * is_quick))):
+    (results := folder / f"{name}{'-quick' * is_quick}.json").unlink(missing_ok=True)
+    job, paragraphs = Job(arguments, folder / f"{name}.log"), []
+    status = job.wait(min(deadline, time.monotonic() + stage.seconds * (1 + 9 * is_quick)))
+    if results.exists():  # A stage that fails may have written some rows.
+        rows = json.loads(results.read_text())["rows"]
+        paragraphs += f"`python -m {' '.join(arguments[:-2])}`", table(rows)
+    if status:
         cause = "It ran out of time" if job.ran_out else f"It failed with `{job.lines()[-1]}`"
-        return False, f"{cause}. See {job.log.name}."
-    results = json.loads((folder / f"{name}{'-quick' * is_quick}.json").read_text())
-    return True, f"`python -m {' '.join(arguments[:-2])}`\n\n{table(results['rows'])}"
+        paragraphs.append(f"{cause}. See {job.log.name}.")
+    return not status, "\n\n".join(paragraphs)
 
 
 def groups_of(paths: Sequence[str]) -> Iterator[list[list[str]]]:
-    """Sets of files that can run side by side. Those in tests/gpu fill the card, and come last."""
+    """Sets of files that can run side by side. Those in tests/gpu fill the card, and come first."""
     files = [ROOT / path for path in paths]
     files = [file for own in files for file in (sorted(own.rglob("test_*.py")) or [own])]
-    alone = [str(file) for file in files if file.parent.name in ("gpu", "emulator")]
+    alone = [str(file) for file in files if file.parent.name == "gpu"]
     others = [str(file) for file in files if str(file) not in alone]
     workers = min(_WORKERS, os.cpu_count() or 1, len(others))
-    yield [others[worker::workers] for worker in range(workers)]
     yield [alone] if alone else []
+    yield [others[worker::workers] for worker in range(workers)]
 
 
 def run_tests(paths: Sequence[str], folder: Path, deadline: float) -> Iterator[tuple[bool, str]]:
@@ -99,8 +115,8 @@ def run_tests(paths: Sequence[str], folder: Path, deadline: float) -> Iterator[t
         command = ["pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
         logs = (folder / f"tests-{turn + 1}-{number + 1}.log" for number in range(len(groups)))
         jobs = [Job([*command, *files], log) for files, log in zip(groups, logs, strict=True)]
-        # The first turn leaves a third of the time for the second.
-        end = deadline - (deadline - time.monotonic()) / 3 * (turn == 0)
+        # The first turn leaves half of the time for the second.
+        end = deadline - (deadline - time.monotonic()) / 2 * (turn == 0)
         for job in jobs:
             status, lines = job.wait(end), job.lines()
             failures = [f"  - `{line}`" for line in lines if line.startswith(("FAILED", "ERROR"))]

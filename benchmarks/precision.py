@@ -15,6 +15,7 @@ from benchmarks.whole_batch import cases
 from benchmarks.whole_batch.cases import Job
 
 PARTS = 4
+ALLOWED = 5  # Times the error that rounding gives the unsplit step.
 
 
 def jobs(run: Run) -> Iterator[tuple[str, Job]]:
@@ -70,6 +71,7 @@ def measure(run: Run, name: str, job: Job) -> Iterator[Row]:
             "mode": "whole batch" if report.whole_loss else "one pass",
             "split error": f"{errors[0]:.1e}",
             "unsplit error": f"{errors[1]:.1e}",
+            "exact": errors[0] <= ALLOWED * errors[1],
         }
 
 
@@ -78,6 +80,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         rows = [row for name, job in jobs(run) for row in measure(run, name, job)]
         run.show(f"Relative error of the gradient in {PARTS} micro-batches, against float64", rows)
         run.save(rows=rows)
+        if not all(row["exact"] for row in rows):
+            raise SystemExit(f"A split step's error is over {ALLOWED} times the unsplit step's.")
 
 
 if __name__ == "__main__":

@@ -1,22 +1,25 @@
 """The full recipe on one card, or on several under torchrun: its split, peak and cost."""
 
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Sequence
 
 import torch
 
-from autoaccum import Auto, BatchDoesNotFitError, Trainer
+from autoaccum import BatchDoesNotFitError, Trainer
 from autoaccum.demo.resnet import ResNet
 from benchmarks.by_hand import Flops
 from benchmarks.reporting import MIB, Row, Run, benchmark
 from tests import emulator
 
 STEPS = 4
+# A large card holds almost the whole batch, so the recipe also runs in a fifth of it.
+LIMITS, GROUPS = (None, 0.2), (None, 32)
 
 
-def measure(run: Run, probe: bool, group: int | None) -> Row:
+def measure(run: Run, limit: float | None, group: int | None) -> Row:
     depth, size, samples = (8, 8, 64) if run.quick else (56, 96, 2048)
     torch.manual_seed(0)
     # An emulated card that computes no values leaves the host's own time.
@@ -34,14 +37,18 @@ def measure(run: Run, probe: bool, group: int | None) -> Row:
         model,
         [batch] * STEPS,
         optimizers=torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4),
-        grad_accum=Auto(probe=probe),
+        memory_limit=limit,
         device=run.device.type,
         batchnorm_group=group,
         reduction="mean",  # A card that computes no values could not check the loss.
         callbacks=note_time,
         progress=False,
     )
-    case = {"rank": trainer.rank, "BatchNorm group": group or "batch", "probe": probe}
+    case = {
+        "rank": trainer.rank,
+        "BatchNorm group": group or "batch",
+        "share of the card": limit or 1.0,
+    }
     try:
         with counting:
             steps = trainer.fit().steps
@@ -62,7 +69,7 @@ def measure(run: Run, probe: bool, group: int | None) -> Row:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     with benchmark("recipe", __doc__, arguments) as run:
-        rows = [measure(run, *case) for case in ((True, None), (True, 32), (False, 32))]
+        rows = [measure(run, *case) for case in itertools.product(LIMITS, GROUPS)]
         run.show("ResNet-56 at 96x96, batch 2,048", rows)
         if os.environ.get("RANK", "0") == "0":
             run.save(rows=rows)

@@ -92,12 +92,12 @@ def gpt2_model(vocabulary: int, length: int, width: int, depth: int, **config: A
 
 def resnet_and_gpt2(run: Run) -> list[Workload]:
     """The two workloads that are compared with a hand-written loop."""
-    workloads = [resnet(run, 16 if run.quick else 128)]
+    workloads = [resnet(run, 16 if run.quick else 128 * run.scale)]
     if find_spec("transformers") is None:
         print("GPT-2 was not run: it needs `pip install transformers`.")
         return workloads
     vocabulary, length, width, depth = (64, 16, 16, 1) if run.quick else (2048, 128, 128, 4)
-    tokens = torch.randint(vocabulary, (16, length))
+    tokens = torch.randint(vocabulary, (16 if run.quick else 16 * run.scale, length))
     model = gpt2_model(vocabulary, length, width, depth)
     batch = {"input_ids": tokens, "labels": tokens.clone()}
     return [*workloads, Workload("GPT-2", model, batch, "AdamW", run.device)]

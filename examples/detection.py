@@ -45,7 +45,9 @@ def detection_losses(model: nn.Module, batch: Any) -> dict[str, Tensor]:
     return model(images, targets)
 
 
-def train(model: nn.Module, samples: Any, memory_limit: int | str, device: str = "cpu") -> History:
+def train(
+    model: nn.Module, samples: Any, memory_limit: int | str | None, device: str = "cpu"
+) -> History:
     return Trainer(
         model,
         DataLoader(
@@ -60,11 +62,12 @@ def train(model: nn.Module, samples: Any, memory_limit: int | str, device: str =
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--memory-limit", default="64MiB")
+    parser.add_argument("--memory-limit", help="default: 64MiB on the CPU, and none on a GPU")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    limit = args.memory_limit or ("64MiB" if args.device == "cpu" else None)
     torch.manual_seed(0)
-    train(detector(), boxes(1280), args.memory_limit, args.device)
+    train(detector(), boxes(1280), limit, args.device)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def flow_loss(model: Flow, images: Tensor) -> Tensor:
 
 
 def train(
-    model: Flow, images: Tensor, memory_limit: int | str, epochs: int = 5
+    model: Flow, images: Tensor, memory_limit: int | str | None, epochs: int = 5
 ) -> tuple[list[StepReport], torch.optim.lr_scheduler.LRScheduler]:
     loader = DataLoader(TensorDataset(images), batch_size=128, shuffle=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
@@ -69,14 +69,15 @@ def train(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--memory-limit", default="24MiB")
+    parser.add_argument("--memory-limit", help="default: 24MiB on the CPU, and none on a GPU")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    limit = args.memory_limit or ("24MiB" if args.device == "cpu" else None)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("autoaccum").setLevel(logging.INFO)
     torch.manual_seed(0)
     images = torch.tensor(load_digits().images, dtype=torch.float32)[:, None] / 4 - 1
-    train(Flow().to(args.device), images, args.memory_limit)
+    train(Flow().to(args.device), images, limit)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def train(
     generator: nn.Module,
     critic: nn.Module,
     images: Tensor,
-    memory_limit: int | str,
+    memory_limit: int | str | None,
     steps: int = 60,
 ) -> list[StepReport]:
     def critic_loss(critic: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -58,13 +58,14 @@ def train(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--memory-limit", default="12MiB")
+    parser.add_argument("--memory-limit", help="default: 12MiB on the CPU, and none on a GPU")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    limit = args.memory_limit or ("12MiB" if args.device == "cpu" else None)
     torch.manual_seed(0)
     images = torch.tensor(load_digits().data, dtype=torch.float32) / 8 - 1
     generator, critic = network(NOISE, 64).to(args.device), network(64, 1).to(args.device)
-    train(generator, critic, images, args.memory_limit)
+    train(generator, critic, images, limit)
 
 
 if __name__ == "__main__":

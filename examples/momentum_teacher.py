@@ -43,7 +43,10 @@ def two_views(images: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def train(
-    model: BYOL, batches: list[tuple[Tensor, Tensor]], memory_limit: int | str, device: str = "cpu"
+    model: BYOL,
+    batches: list[tuple[Tensor, Tensor]],
+    memory_limit: int | str | None,
+    device: str = "cpu",
 ) -> History:
     return Trainer(
         model,
@@ -57,12 +60,13 @@ def train(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--memory-limit", default="10MiB")
+    parser.add_argument("--memory-limit", help="default: 10MiB on the CPU, and none on a GPU")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    limit = args.memory_limit or ("10MiB" if args.device == "cpu" else None)
     torch.manual_seed(0)
     images = torch.tensor(load_digits().data, dtype=torch.float32) / 8 - 1
-    train(BYOL(), [two_views(images) for _ in range(50)], args.memory_limit, args.device)
+    train(BYOL(), [two_views(images) for _ in range(50)], limit, args.device)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def dice_loss(logits: Tensor, masks: Tensor) -> Tensor:
 
 
 def train(
-    model: nn.Module, data: TensorDataset, memory_limit: int | str, device: str = "cpu"
+    model: nn.Module, data: TensorDataset, memory_limit: int | str | None, device: str = "cpu"
 ) -> History:
     return Trainer(
         model,
@@ -58,11 +58,12 @@ def train(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--memory-limit", default="48MiB")
+    parser.add_argument("--memory-limit", help="default: 48MiB on the CPU, and none on a GPU")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    limit = args.memory_limit or ("48MiB" if args.device == "cpu" else None)
     torch.manual_seed(0)
-    train(UNet(), discs(1024), args.memory_limit, args.device)
+    train(UNet(), discs(1024), limit, args.device)
 
 
 if __name__ == "__main__":

@@ -87,13 +87,7 @@ def test_the_cost_of_the_checks_is_measured_on_a_card(tmp_path):
 
 def test_the_recipe_takes_its_steps(tmp_path):
     importlib.import_module("benchmarks.recipe").main(quick(tmp_path))
-    assert [row["splits"] for row in results_of("recipe", tmp_path)["rows"]] == ["1 1 1 1"] * 3
-
-
-def test_overhead_is_measured_for_one_and_four_micro_batches(tmp_path):
-    pytest.importorskip("accelerate")
-    rows = in_own_process("overhead", tmp_path)["rows"]
-    assert [(row["micro-batches"], row["at most"]) for row in rows] == [(1, 0.75), (4, 1.0)] * 2
+    assert [row["splits"] for row in results_of("recipe", tmp_path)["rows"]] == ["1 1 1 1"] * 4
 
 
 def test_the_footprint_counts_the_packages_own_files_and_calls(tmp_path):
@@ -155,6 +149,7 @@ def test_the_peers_are_set_up_fairly(tmp_path):
     for package in ("accelerate", "lightning", "transformers", "matplotlib"):
         pytest.importorskip(package)
     results = in_own_process("peers", tmp_path)
+    assert [row["micro-batches"] for row in results["overhead"]] == [1, 4]
     for row in results["update_error"]:
         if row["loss"] == "mean over samples":
             assert row["error"] < 1e-9, row

@@ -7,10 +7,10 @@ import time
 import pytest
 import torch
 
-from benchmarks import gpu_check
+from benchmarks import gpu_check, precision
 
 
-@pytest.mark.gpu
+@pytest.mark.emulated  # On a real card the command would run itself.
 def test_the_command_writes_a_table_for_each_stage_and_runs_the_tests(tmp_path):
     tests = "tests/layers/test_recompute.py"
     flags = f"ARGS=--quick --out {tmp_path} --tests {tests}"
@@ -30,8 +30,19 @@ def test_a_stage_that_fails_or_runs_out_of_time_says_so(tmp_path):
     assert late == (False, "It ran out of time. See step_time.log.")
 
 
+def test_a_wrong_gradient_fails_its_stage(tmp_path, monkeypatch):
+    class Doubling(precision.Accumulator):
+        def backward(self, batch):
+            super().backward(batch)
+            return super().backward(batch)
+
+    monkeypatch.setattr(precision, "Accumulator", Doubling)
+    with pytest.raises(SystemExit, match="over 5 times"):
+        precision.main(["--quick", "--device", "cpu", "--out", str(tmp_path)])
+
+
 def test_every_file_of_tests_runs_once_and_those_that_fill_the_card_alone():
-    side_by_side, (alone,) = gpu_check.groups_of(["tests"])
+    (alone,), side_by_side = gpu_check.groups_of(["tests"])
     files = sorted(map(str, (gpu_check.ROOT / "tests").rglob("test_*.py")))
     assert sorted(file for group in (*side_by_side, alone) for file in group) == files
     assert all(file in alone for file in files if "/tests/gpu/" in file)

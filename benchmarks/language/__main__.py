@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 is_ours = row["loop"] == OURS
                 row["target"] = row["median step ÷ ordinary"].against(target) if is_ours else None
             run.show(f"Llama at batch 32 (target: at most {target})", rows)
-        run.save(rows=[row for rows in cases for row in rows])
+            run.save(rows=[row for own in cases for row in own])  # Time may run out in the next.
         plot(run, cases[:2])
 
 

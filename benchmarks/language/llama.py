@@ -15,7 +15,7 @@ from benchmarks.by_hand import hand_peak
 from benchmarks.language import data
 from benchmarks.language.data import BATCH_SIZE, LOADER_SIZE
 from benchmarks.models import Batch, compute_loss
-from benchmarks.reporting import MIB, Row, Run
+from benchmarks.reporting import Row, Run
 from benchmarks.timing import Race
 from benchmarks.workloads import Workload
 
@@ -33,7 +33,8 @@ _STEPS = 200  # So many that the sampler sorts 50 steps at a time, as on a real 
 def llama(run: Run) -> nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    width, vocabulary = (16, 64) if run.quick else (128, 2048)
+    size = 4 if run.device.type == "cuda" else 1  # Or a GPU would only wait for its launches.
+    width, vocabulary = (16, 64) if run.quick else (128 * size, 2048 * size)
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": vocabulary}
     return LlamaForCausalLM(
         LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=4, use_cache=False)
@@ -51,14 +52,19 @@ def hand_step(model: nn.Module, optimizer: Any, batches: list[Batch], device: to
 
 
 def measure(run: Run, median: int, sigma: float = data.SIGMA) -> list[Row]:
-    """With equal lengths there is only the ordinary loop, and no limit but on the micro-batch."""
+    """With equal lengths there is only the ordinary loop.
+
+    On the CPU autoaccum gets the memory that the ordinary loop needs. On a GPU it gets that loop's
+    number of rows instead, since a limit would empty the cache that the other loops have filled.
+    """
     template: Any = llama(run)
     rows = data.documents(_STEPS * BATCH_SIZE, median, template.config.vocab_size, sigma)
     names = [*LOOPS, OURS] if sigma else [ORDINARY, "control", OURS]
     steps = dict.fromkeys(names, data.in_groups(rows, BATCH_SIZE))
     steps[GROUPED] = data.grouped_by_length(rows)
     work = Workload("Llama", template, {}, "AdamW", run.device)
-    options = _limit(work, max(rows, key=len)) if sigma else _same_split()
+    has_limit = sigma and run.device.type == "cpu"
+    options = _limit(work, max(rows, key=len)) if has_limit else _same_split()
     model, optimizer = work.build()
     race, turn = Race(run, names), ""
     computed, real = ({name: list[int]() for name in names} for _ in range(2))
@@ -83,8 +89,7 @@ def measure(run: Run, median: int, sigma: float = data.SIGMA) -> list[Row]:
                 continue
             size, collate = LOOPS[turn]
             # These batches have fixed sizes, so the limit is only there to charge for its meter.
-            limit = 1.0 if "memory_limit" in options else None
-            with memory_limit(limit, model) if limit else contextlib.nullcontext():
+            with memory_limit(1.0, model) if has_limit else contextlib.nullcontext():
                 hand_step(model, optimizer, [*map(collate, data.in_groups(own, size))], run.device)
 
     model.get_input_embeddings().register_forward_hook(count_tokens)  # type: ignore[operator]
@@ -110,9 +115,7 @@ def measure(run: Run, median: int, sigma: float = data.SIGMA) -> list[Row]:
 
 def _limit(work: Workload, longest: Tensor) -> dict[str, Any]:
     batch = data.padded([longest] * (2 * LOADER_SIZE - 1) + [longest[:-1]])
-    peak = hand_peak(Workload(**vars(work) | {"batch": batch}), parts=2)
-    # On CUDA the limit is on what is reserved, which comes in segments of 20 MiB.
-    return {"memory_limit": peak + 40 * MIB * (work.device.type == "cuda")}
+    return {"memory_limit": hand_peak(Workload(**vars(work) | {"batch": batch}), parts=2)}
 
 
 def _same_split() -> dict[str, Any]:

@@ -6,18 +6,13 @@ from accelerate import Accelerator
 from accelerate.utils import find_executable_batch_size
 
 from benchmarks.models import compute_loss
-from benchmarks.peers.job import Job, moved
+from benchmarks.peers.job import Job
 
 
 def with_accelerate(job: Job) -> None:
     accelerator = Accelerator(gradient_accumulation_steps=job.parts, cpu=job.device.type == "cpu")
     model, optimizer = accelerator.prepare(job.model, job.optimizer)
-    loader = job.loader(job.micro_batch_size)
-    if job.collated:  # Only a DataLoader can be prepared.
-        batches = (moved(batch, job.device) for batch in loader)
-    else:
-        batches = accelerator.prepare(loader)
-    for batch in batches:
+    for batch in accelerator.prepare(job.loader(job.micro_batch_size)):
         with accelerator.accumulate(model):
             accelerator.backward(compute_loss(model, batch))
             optimizer.step()

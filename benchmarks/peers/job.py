@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -22,15 +21,13 @@ class Job:
     batch_size: int  # Samples per optimizer step.
     parts: int
     device: torch.device
-    collated: bool = False  # Whether the batches are made beforehand, in place of a DataLoader.
 
     @property
     def micro_batch_size(self) -> int:
         return self.batch_size // self.parts
 
     def loader(self, size: int) -> Iterable[Batch]:
-        loader: Any = DataLoader(self.samples, size)  # type: ignore[arg-type]
-        return list(loader) if self.collated else loader
+        return DataLoader(self.samples, size)  # type: ignore[arg-type]
 
 
 def samples_of(batch: Batch) -> list[Batch]:

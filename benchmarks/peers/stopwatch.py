@@ -16,7 +16,7 @@ BATCH_SIZE = 32
 _WARM_UP = 4  # Steps of each turn that are not timed: they hold every library's set-up.
 
 
-def race_loops(run: Run, loops: Mapping[str, Loop], parts: int, collated: bool = False) -> Race:
+def race_loops(run: Run, loops: Mapping[str, Loop], parts: int) -> Race:
     """Seconds per step. A turn is a short run of its own, timed at the optimizer."""
     steps = 2 if run.quick else 64
     count = (_WARM_UP + steps) * BATCH_SIZE
@@ -26,7 +26,7 @@ def race_loops(run: Run, loops: Mapping[str, Loop], parts: int, collated: bool =
     for name, counts in race.schedule():
         model.to(run.device).zero_grad()
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-        job = Job(model, optimizer, samples, BATCH_SIZE, parts, run.device, collated)
+        job = Job(model, optimizer, samples, BATCH_SIZE, parts, run.device)
         seconds = _seconds_per_step(loops[name], job, steps)
         if counts:
             race.times[name].append(seconds)

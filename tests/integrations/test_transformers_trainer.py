@@ -53,6 +53,21 @@ def test_the_trainer_gets_the_unsplit_update_and_loss(name, tolerance, joined, t
     assert args.average_tokens_across_devices == across_ranks
 
 
+@pytest.mark.gpu
+def test_the_trainer_gets_the_unsplit_update_on_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    model, data = build("LlamaForCausalLM"), text(24)
+    update, losses = trained(model, [data])
+    before, options = weights(model), {"grad_accum": Auto(max_microbatch_size=5)}
+    args = training_arguments(tmp_path, 12, gradient_accumulation_steps=2, use_cpu=False)
+    trainer = AutoAccumTrainer(
+        model, args, train_dataset=samples_of(data), accumulator_kwargs=options
+    )
+    assert logged_losses(trainer) == pytest.approx(losses, rel=FLOAT32)
+    assert weights(model).is_cuda
+    assert relative_error(weights(model).cpu() - before, update) <= FLOAT32
+
+
 def test_joined_batches_are_exact_for_a_model_that_ignores_the_token_count(tmp_path):
     class Custom(torch.nn.Embedding):
         def forward(self, input_ids, labels):
