@@ -2,6 +2,7 @@
 modes, a hook on module calls, and switches that are always turned back."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import operator
@@ -32,17 +33,26 @@ _C: Any = torch._C
 def inherited(key: str) -> Any:
     """What this thread has `handed_down`. A GPU runs a backward pass in a thread of its own, which
     sees the values of the thread that started the pass."""
-    return _C._get_obj_in_tls(key) if _C._is_key_in_tls(key) else None
+    return _C._get_obj_in_tls(key)[0] if _C._is_key_in_tls(key) else None
+
+
+def _stash(key: str, value: Any) -> None:
+    box = [value]
+    references = sys.getrefcount(box)
+    _C._stash_obj_in_tls(key, box)
+    # torch 2.11 and earlier take no reference, but drop one later, which would crash Python.
+    if sys.getrefcount(box) == references:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
 
 
 @contextlib.contextmanager
 def handed_down(key: str, value: Any) -> Iterator[None]:
     before = inherited(key)
-    _C._stash_obj_in_tls(key, value)
+    _stash(key, value)
     try:
         yield
     finally:
-        _C._stash_obj_in_tls(key, before)
+        _stash(key, before)
         # Where torch can forget it, a thread that is ending need not call into Python for it.
         if before is None and hasattr(_C, "_remove_obj_from_tls"):
             _C._remove_obj_from_tls(key)
