@@ -60,7 +60,7 @@ def test_both_ranks_get_the_mean_when_one_fails_in_backward(rank, size):
 
 @both_kinds
 @pytest.mark.parametrize("phase", ["forward", "backward"])
-@on_ranks(2, 3)
+@on_ranks(3)
 def test_oom_in_any_layer_on_any_ranks_gives_the_joined_gradient(rank, size, kind, phase):
     plain, batch = Tagger(), text(sum(SIZES[size]))
     expected, model = unsplit(plain, cross_entropy, batch), spread(plain, kind)

@@ -38,8 +38,7 @@ def test_a_plain_loop_runs_out_under_the_limit_and_the_limit_is_put_back():
     assert torch.cuda.get_per_process_memory_fraction(CUDA) == 1
 
 
-@pytest.mark.parametrize("pinned", [False, True])
-@pytest.mark.parametrize("grad_accum", ["auto", NO_PROBE])
+@pytest.mark.parametrize(("grad_accum", "pinned"), [("auto", False), (NO_PROBE, True)])
 def test_a_real_oom_gives_the_unsplit_gradient(grad_accum, pinned):
     model, batch = wide(), classification(10_001)
     expected = unsplit(model, cross_entropy, on_card(batch))

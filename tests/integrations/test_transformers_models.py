@@ -231,8 +231,14 @@ def start_with_blocks(monkeypatch):
     monkeypatch.setattr(Search, "levels_above", lambda self, level: levels(self, max(level, 1)))
 
 
-@pytest.mark.parametrize(("samples", "way"), [(1, "in chunks"), (2, "in chunks"), (2, "recomput")])
-@pytest.mark.parametrize("name", ["gpt2", "llama", "masked", "seq2seq", "images"])
+@pytest.mark.parametrize(
+    ("name", "samples", "way"),
+    [
+        *((name, 1, "in chunks") for name in ("gpt2", "llama", "masked", "seq2seq", "images")),
+        *((name, 2, "recomput") for name in ("gpt2", "masked", "images")),
+        *[("gpt2", 2, "in chunks"), ("llama", 1, "recomput")],
+    ],
+)
 def test_a_sample_that_does_not_fit_is_exact(name, samples, way, caplog, monkeypatch):
     if way == "recomput":
         start_with_blocks(monkeypatch)

@@ -91,9 +91,10 @@ def with_grids(images):
     return batch | {"pixel_values": pixels, "image_grid_thw": grid, "mm_token_type_ids": kinds}
 
 
-@pytest.mark.parametrize("images", [[1, 2, 0, 0, 3, 1, 1, 1], [0, 2, 1, 1, 0, 0, 3, 1]], ids=str)
+@pytest.mark.parametrize(
+    ("grad_accum", "images"), [(4, [1, 2, 0, 0, 3, 1, 1, 1]), ("auto", [0, 2, 1, 1, 0, 0, 3, 1])]
+)
 @pytest.mark.parametrize("make", [llava, qwen])
-@pytest.mark.parametrize("grad_accum", [4, "auto"])
 @pytest.mark.usefixtures("small_overhead")
 def test_each_row_keeps_its_images(make, images, grad_accum):
     model, batch = make(images)

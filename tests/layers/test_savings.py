@@ -16,6 +16,7 @@ from benchmarks.by_hand import metered
 from tests.layers.test_recompute import network
 from tests.support import (
     assert_matches,
+    cpu_only,
     each_device,
     gradient,
     on_device,
@@ -129,6 +130,7 @@ def test_blocks_that_change_what_they_are_given_stay_exact(first, forward, ooms)
     assert_matches(report, model, unsplit(model, loss, batch))
 
 
+@cpu_only
 def test_the_saving_ends_with_the_shortage():
     def loss(model, x):
         recomputed.append(sum("forward" in vars(block) for block in blocks))

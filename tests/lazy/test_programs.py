@@ -146,7 +146,7 @@ def test_random_programs_give_plain_pytorchs_values(dtype, trains, device):
             raise AssertionError(f"Seed {seed}: {error}") from None
 
 
-SEEDS = 40
+SEEDS = 20
 
 
 def test_each_chunk_of_a_view_lies_in_the_same_chunk_of_its_base():

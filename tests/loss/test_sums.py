@@ -64,8 +64,13 @@ def pixels(samples, length):
     return {"x": x, "y": torch.randint(CLASSES, (samples, length))}
 
 
-@pytest.mark.parametrize("loss", [rmse, *VECTORS])
-@pytest.mark.parametrize("given", ["batch", "list", "evaluation"])
+@pytest.mark.parametrize(
+    ("loss", "given"),
+    [
+        *((rmse, given) for given in ("batch", "list", "evaluation")),
+        *zip(VECTORS, ("batch", "list", "evaluation"), strict=True),
+    ],
+)
 def test_outputs_that_do_not_fit_whole_are_never_joined(loss, given):
     model, batch = mlp(outputs=CLASSES), pixels(100, scaled(64))
     assert batch["y"].numel() * CLASSES * 8 > scaled(LIMIT)

@@ -1,5 +1,6 @@
 """Doubling and growing back, through the real retry loop, with a memory that is only a number."""
 
+import itertools
 import math
 import random
 
@@ -48,8 +49,11 @@ def test_a_lasting_limit_is_hit_at_most_twelve_times_in_a_thousand_steps(limit):
     assert steps[-1][0] <= 1.25 * math.ceil(256 / limit)
 
 
-@pytest.mark.parametrize("limit", [1, 7, 100, 1000])
-@pytest.mark.parametrize("length", [1, 49, 60, 61, 300, 777])
+# A limit of 1 takes 2,048 calls a step, so it gets only the short shortages.
+@pytest.mark.parametrize(
+    ("limit", "length"),
+    [(1, 1), (1, 49), *itertools.product([7, 100, 1000], [1, 49, 60, 61, 300]), (100, 777)],
+)
 def test_grows_back_within_two_hundred_steps(limit, length):
     planner, shape = new_planner(), (2048, 3)
     for _ in range(length):

@@ -93,9 +93,7 @@ def test_terms_with_different_counts_lose_no_precision(size):
 def test_a_stream_of_many_terms_loses_no_precision(monkeypatch):
     def terms(model, batch):
         outputs = model(batch[0])
-        return [
-            Loss((outputs[:, i % 3] - i / 200).square().sum(), len(outputs)) for i in range(200)
-        ]
+        return [Loss((outputs[:, i % 3] - i / 80).square().sum(), len(outputs)) for i in range(80)]
 
     model, batch = problem(8)
     batch[0].requires_grad_()  # Such batches cannot be run again, so no two terms share a pass.

@@ -12,10 +12,10 @@ def two_counts(model, batch):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"grad_accum": 4}, "runs as 4 micro-batches, because grad_accum is 4. That takes no"),
+        ({"grad_accum": 4}, "runs as 4 micro-batches, because grad_accum is 4. Each sample"),
         ({"grad_accum": Auto(max_microbatch_size=100)}, "because max_microbatch_size is 100"),
         ({"memory_limit": "500KiB"}, "KiB is free. Each sample is computed once"),
-        ({"grad_accum": 2, "compute_loss": two_counts}, "come first, which costs one more"),
+        ({"grad_accum": 2, "compute_loss": two_counts}, "batch, which costs one more"),
         (
             {"grad_accum": 2, "compute_loss": lambda m, b: m(b[0]).var()},
             "whole batch, since",

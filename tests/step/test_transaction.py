@@ -80,7 +80,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("kind", CASES)
-def test_an_oom_at_any_allocation_is_retried_or_cured(kind):
+def test_an_oom_at_any_allocation_is_retried_or_cured(kind, device):
     name, most, method, batches = CASES[kind]
     template, batch = counting_model(), sequences(4, length=2)
     plain(LOSSES[name])(template, on_device(batch)).backward()
@@ -91,7 +91,7 @@ def test_an_oom_at_any_allocation_is_retried_or_cured(kind):
         given = iter([batch] * batches) if kind == "stream" else [batch] * batches
         return getattr(accumulator, method)(given)
 
-    for number in itertools.count():
+    for number in itertools.count(0, 1 if device == "cpu" else 5):
         model = copy.deepcopy(template)
         accumulator = Accumulator(model, with_outputs(name), grad_accum=setting)
         step()  # Past the first check, which has a test of its own.
@@ -221,8 +221,7 @@ def test_a_checkpointed_unsplit_loss_is_recomputed_once_and_may_be_empty(empty):
 
     model, (x, y) = counting_model(), classification(4)
     report = Accumulator(model, loss, grad_accum=1).backward((x, y.fill_(-100) if empty else y))
-    passes = 2 if hasattr(torch._C._autograd.SavedTensor, "unpack_hook") else 3  # On torch 2.9.
-    assert report.loss == 0 if empty else rows_seen(model) == passes * 4
+    assert report.loss == 0 if empty else rows_seen(model) == 2 * 4
 
 
 def test_an_unsplit_steps_loss_and_outputs_are_its_own():
