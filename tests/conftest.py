@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import signal
@@ -10,6 +11,13 @@ from tests.emulator.selection import Selection
 # The suite runs one worker per core, and so do the processes that it starts.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+
+# A progress bar would leave a thread behind, and beside another thread every first step is watched
+# for random draws. Later tests would then take twice as long, and depend on their order.
+with contextlib.suppress(ImportError):
+    import tqdm
+
+    tqdm.tqdm.monitor_interval = 0
 
 
 def pytest_addoption(parser):

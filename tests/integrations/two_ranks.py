@@ -8,6 +8,7 @@ import accelerate
 import pytest
 import torch
 import torch.distributed as dist
+import tqdm
 import transformers
 
 from autoaccum import Auto, SplitWarning
@@ -141,6 +142,7 @@ def with_the_callback(folder, rank):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", SplitWarning)
+    tqdm.tqdm.monitor_interval = 0  # As in conftest.py.
     folder, rank = sys.argv[1], accelerate.PartialState(cpu=True).process_index
     for compare in with_other_trainers, with_negatives_from_both_ranks, with_evaluation:
         compare(folder, rank)

@@ -149,6 +149,7 @@ def score(model, x):
 def test_an_operator_gives_the_same_in_chunks(name, dtype):
     model = on_device(Applied(copy.deepcopy((LAYERS | FUNCTIONS)[name])).to(dtype))
     x = torch.randn(SAMPLES, 4, 6, 6).to(dtype)
+    mispredicted.clear()  # Or one operator's failure would be that of all later ones.
     assert_same_step(copy.deepcopy(model), score, x, dtype)
     assert not mispredicted
     largest = []

@@ -133,7 +133,7 @@ def test_a_node_that_is_no_mean_over_labels_is_not_taken_for_one():
 
 
 @cpu_only
-@pytest.mark.skipif(torch.__version__ < (2, 10), reason="Inductor fails on float64 attention")
+@pytest.mark.skipif(torch.__version__ < (2, 12), reason="Inductor fails on float64 attention")
 def test_a_transformers_model_under_inductor():
     pytest.importorskip("transformers")
     from tests.integrations import support
