@@ -99,4 +99,4 @@ def test_audio_samples_are_not_charged_as_tokens(caplog):
     report = Accumulator(model, memory_limit="1GiB").backward(batch)
     assert_matches(report, model, unsplit(model, own_loss, batch), FLOAT32)
     assert 1 < report.grad_accum <= 8
-    assert "because rows of like length need less padding. That" in caplog.text
+    assert "because rows of like length need less padding. Each" in caplog.text
