@@ -10,6 +10,7 @@ from tests.emulator.selection import Selection
 
 # The suite runs one worker per core, and so do the processes that it starts.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 torch.set_num_threads(1)
 
 # A progress bar would leave a thread behind, and beside another thread every first step is watched

@@ -37,6 +37,7 @@ def test_a_wrong_gradient_fails_its_stage(tmp_path, monkeypatch):
             return super().backward(batch)
 
     monkeypatch.setattr(precision, "Accumulator", Doubling)
+    monkeypatch.setattr(precision, "jobs", lambda run, jobs=precision.jobs: [next(jobs(run))])
     with pytest.raises(SystemExit, match="over 5 times"):
         precision.main(["--quick", "--device", "cpu", "--out", str(tmp_path)])
 

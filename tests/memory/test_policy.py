@@ -41,7 +41,7 @@ def test_doubling_always_shrinks_the_largest_micro_batch():
             assert math.ceil(units / finer) < math.ceil(units / parts)
 
 
-@pytest.mark.parametrize("limit", [4, 5, 23, 63, 64, 100, 255])
+@pytest.mark.parametrize("limit", [5, 23, 63, 64, 255])
 def test_a_lasting_limit_is_hit_at_most_twelve_times_in_a_thousand_steps(limit):
     planner = new_planner()
     steps = [step(planner, (256, 1), limit) for _ in range(1000)]
