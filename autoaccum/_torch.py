@@ -291,6 +291,12 @@ def fake_tensors() -> Iterator[None]:
             log.disabled = was_disabled
 
 
+def forget_fake_shapes() -> None:
+    """torch keeps the result of every such operator, in one cache that has no bound."""
+    with _faking:
+        _fake_mode().cache_clear()
+
+
 _faking = threading.RLock()  # The mode sets flags of the whole process.
 
 

@@ -187,6 +187,7 @@ def shapes_of(call: Call, device: torch.device) -> Shapes | None:
     except KeyError:
         if len(_known) > _MOST_REMEMBERED:
             _known.clear()
+            _torch.forget_fake_shapes()
     return _known.setdefault(key, _infer(call, device))
 
 

@@ -44,6 +44,10 @@ def measure(run: Run, numbers: range, search_causes: bool) -> None:
     tally, start = Tally(run.device, search_causes), time.perf_counter()
     for done, number in enumerate(numbers, 1):
         tally.add(train(draw(number), run.device))
+        if done % 10 == 0:
+            # Each OOM collects garbage, and would spend its time on imports and cached shapes.
+            gc.collect()
+            gc.freeze()
         if done % 500 == 0:
             print(f"{done} cases, {tally.counts['failed']} silently wrong or crashed", flush=True)
     seconds = time.perf_counter() - start
@@ -85,7 +89,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # The tensors are tiny.
-    # Each OOM collects garbage, which would spend its time on what the imports have made.
-    torch.optim.SGD([torch.zeros(1)])
-    gc.freeze()
     main()
