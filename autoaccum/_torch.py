@@ -300,7 +300,7 @@ def forget_fake_shapes() -> None:
 _faking = threading.RLock()  # The mode sets flags of the whole process.
 
 
-def _fake_mode() -> Context:
+def _fake_mode() -> Any:
     from torch._subclasses import FakeTensorMode
 
     return FakeTensorMode(allow_fallback_kernels=False)
