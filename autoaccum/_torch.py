@@ -450,8 +450,8 @@ class _CallHook:
             if held:
                 safe_point()
             model = thread.model
-            if model and isinstance(module, _NormBase):
-                model.has_pooled |= model.needs_whole_batch([module])
+            if model and not model.has_pooled and isinstance(module, _NormBase):
+                model.has_pooled = model.needs_whole_batch([module])
             if model and id(module) not in model.inside and model.is_stranger(module):
                 return functools.partial(model.first_call, module)
             if thread.mode is not None:

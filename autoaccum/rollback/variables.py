@@ -36,9 +36,7 @@ CONSTANTS = frozenset((type(None), bool, int, float, str, bytes, torch.dtype, to
 
 # Limits for what is read at every step. A longer container holds data rather than state.
 _MOST_ENTERED = 64  # Items of one container.
-_MOST_COPIED = (
-    4096  # A longer list, dict or array is copied only now and then, as a large buffer is.
-)
+_MOST_COPIED = 4096  # A longer list, dict or array is copied only now and then.
 _MOST_HOLDERS = 2000
 
 _CHOOSER = "_users_attributes"  # A method by which an adapter's class keeps the others to itself.
@@ -295,9 +293,11 @@ class SavedVariables:
             self._enter_object(name, value)
 
     def _enter_array(self, name: str, array: np.ndarray) -> None:
-        if array.flags.writeable and array.size <= _MOST_COPIED:
+        if not array.flags.writeable:
+            return
+        if array.size <= _MOST_COPIED:
             self._holders.append(_Array(name, array))
-        elif array.flags.writeable:
+        else:
             with contextlib.suppress(TypeError, ValueError), uncounted():  # Strings are no tensor.
                 self.tensors.append((name, torch.from_numpy(array)))
 
